@@ -96,3 +96,13 @@ def test_linear_leaves_are_sampled_with_a_warning(data):
         assert shapband.explain(model, X[:1], X[-5:]).method != "tree"
     with pytest.raises(ValueError, match="linear_tree"):
         shapband.explain(model, X[:1], X[-5:], method="tree")
+
+
+@pytest.mark.parametrize("zero_as_missing", [False, True])
+def test_tiny_numbers_go_the_way_that_zero_does(check, data, zero_as_missing):
+    X, y = data()
+    model = lgb.LGBMRegressor(n_estimators=5, zero_as_missing=zero_as_missing, verbose=-1, n_jobs=1).fit(X, y)
+    edge = float(np.float32(1e-35))
+    rows = X[:8].copy()
+    rows[:, 1] = np.outer([-1, 1], [1e-40, edge, np.nextafter(edge, 1), 1e-30]).ravel()
+    check(model, rows, X[-20:], model.predict, n=8)

@@ -14,17 +14,22 @@ from sklearn.tree import DecisionTreeRegressor
 from truth import brute_force, table_game
 
 import shapband
-from shapband.exact import interventional, pattern_tables, trees
+from shapband.exact import full_tables, interventional, pattern_tables, trees
 
 QUIET = {"verbose": -1, "n_jobs": 1, "min_child_samples": 2}
 
 
-@pytest.fixture(params=["default", "kept", "counted again", "walked"])
+@pytest.fixture(params=["tabulated", "tabulated in turn", "kept", "counted again", "walked"])
 def route(request, monkeypatch):
     """Limits so low that small models take the routes of large ones."""
     monkeypatch.setattr(interventional, "WORTH_WALKING", np.inf)
-    if request.param == "kept":
-        monkeypatch.setattr(pattern_tables, "MOST_TABLED", 0)
+    monkeypatch.setattr(interventional, "WORTH_COMPILING", -np.inf)
+    monkeypatch.setattr(trees, "WORTH_TABULATING", np.inf)
+    if request.param == "tabulated in turn":
+        monkeypatch.setattr(full_tables, "MOST_CELLS", 2000)
+        monkeypatch.setattr(full_tables, "BLOCK", 24)
+    if "tabulated" not in request.param:
+        monkeypatch.setattr(full_tables, "MOST_SLOTS", -1)
     if request.param == "counted again":
         monkeypatch.setattr(pattern_tables, "MOST_KEPT", 0)
         monkeypatch.setattr(pattern_tables, "MOST_IN_SPAN", 500)
@@ -166,3 +171,30 @@ def test_a_row_gets_the_same_digits_wherever_it_is_explained(data, has_backgroun
         answers = context.Queue()
         context.Process(target=explain_again, args=(explainer, X, answers), daemon=True).start()
         np.testing.assert_array_equal(answers.get(timeout=60), expected)
+
+
+@pytest.mark.parametrize("has_background", [True, False])
+@pytest.mark.parametrize("depth", [1, 4, 9, 14])
+def test_full_tables_agree_with_the_route_for_any_depth(monkeypatch, depth, has_background):
+    """Thirty columns, so that keys are as long as the trees are deep, which brute force could not follow."""
+    X = np.random.default_rng(0).normal(size=(400, 30))
+    model = ExtraTreesRegressor(2, max_depth=depth, random_state=0).fit(X, np.exp(X[:, :2] * X[:, 2:4]))
+    given = model, X[:50], X[-60:] if has_background else None
+    monkeypatch.setattr(trees, "WORTH_TABULATING", np.inf)
+    with monkeypatch.context() as patch:
+        patch.setattr(trees.TreeShap, "_at_any_depth", None)
+        tabulated = shapband.explain(*given).values
+    monkeypatch.setattr(full_tables, "MOST_SLOTS", -1)
+    np.testing.assert_allclose(tabulated, shapband.explain(*given).values, rtol=0, atol=1e-11)
+
+
+def test_one_wrong_row_among_many_is_found(data):
+    class WithARule(LGBMRegressor):
+        def predict(self, X, **options):
+            return super().predict(X, **options) + (X[:, 0] > 50)
+
+    X, y = data(n=3000)
+    model = WithARule(n_estimators=3, **QUIET).fit(X, y)
+    X[1234, 0] = 60
+    with pytest.raises(ValueError, match="1 of 3000 rows"):
+        shapband.explain(model, X, X[:20], method="tree")

@@ -12,7 +12,7 @@ from truth import brute_force
 from xgboost import Booster, DMatrix, XGBClassifier, XGBRegressor
 
 import shapband
-from shapband.exact import pattern_tables
+from shapband.exact import full_tables
 
 CAT = {"iterations": 8, "verbose": 0, "thread_count": 1, "allow_writing_files": False}
 
@@ -20,7 +20,7 @@ CAT = {"iterations": 8, "verbose": 0, "thread_count": 1, "allow_writing_files": 
 @pytest.fixture(params=["tabulated", "integrated"], autouse=True)
 def route(request, monkeypatch):
     if request.param == "integrated":
-        monkeypatch.setattr(pattern_tables, "MOST_TABLED", -1)
+        monkeypatch.setattr(full_tables, "MOST_SLOTS", -1)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import json
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost as xgb
 from scipy import sparse
@@ -131,3 +132,12 @@ def test_category_codes_in_an_array(check, data):
     model = xgb.XGBRegressor(n_estimators=6, enable_categorical=True, feature_types=list("qqcqq"), n_jobs=1).fit(X, y)
     X[:3, 2] = 99, -1, 1.5
     check(model, X[:40], X[-12:], model.predict, tol=TOL)
+
+
+@pytest.mark.parametrize(("task", "output"), [("binary", 0), ("binary", 1), ("classes", "all"), ("classes", 2)])
+def test_the_probability_beside_a_margin_is_the_models_own(data, task, output):
+    X, y = data(task)
+    rows = pd.DataFrame(X, columns=list("abcde")).astype({"b": int, "e": np.float32})
+    model = xgb.XGBClassifier(n_estimators=5, n_jobs=1).fit(rows, y)
+    expected = model.predict_proba(rows[:30])[:, slice(None) if output == "all" else output]
+    np.testing.assert_allclose(shapband.explain(model, rows[:30], rows, output=output).probability, expected, atol=1e-6)

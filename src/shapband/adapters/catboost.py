@@ -18,7 +18,7 @@ from shapband.adapters.structure import (
     Ensemble,
     NotUnderstood,
     Structure,
-    Tree,
+    Trees,
     numbers,
 )
 from shapband.support.arrays import Floats, Ints
@@ -120,7 +120,7 @@ ADAPTER = CatBoostAdapter
 # Reading the trees
 
 
-def _read(model: Any) -> Ensemble:
+def _read(model: Any) -> Ensemble | None:
     import catboost
 
     if model.get_text_feature_indices() or model.get_embedding_feature_indices():
@@ -138,11 +138,14 @@ def _read(model: Any) -> Ensemble:
         trees = [_symmetric(tree, features, scale) for tree in dump["oblivious_trees"]]
     else:
         trees = [_nested(tree, features, scale) for tree in dump["trees"]]
+    if not trees:
+        return None
     columns = np.array([about["flat_feature_index"] for about in features.floats], np.intp)
     encode = partial(_encode, columns, _stumps(dump, features.stumps) if features.stumps else None)
     offset = np.zeros(trees[0].values.shape[1]) + bias
     combined = partial(read_combined, dump, scale, offset) if any(len(one) > 1 for one in features.sources) else None
-    return Ensemble(trees, offset, encode, DOUBLE, features.sources, features.credited, _WHY_COMBINED, combined)
+    sources = features.sources, features.credited
+    return Ensemble(Trees.join(trees), offset, encode, DOUBLE, *sources, _WHY_COMBINED, combined)
 
 
 class _SplitFeatures:
@@ -209,7 +212,7 @@ def _stumps(dump: Dump, splits: list[Dump]) -> Any:
         return catboost.CatBoost().load_model(path, format="json")
 
 
-def _symmetric(dump: Dump, features: _SplitFeatures, scale: float) -> Tree:
+def _symmetric(dump: Dump, features: _SplitFeatures, scale: float) -> Trees:
     """Level by level, with the last split at the root, so that the leaves stand in CatBoost's order."""
     splits = [features.read(split) for split in reversed(dump["splits"] or [])]
     n_leaves = 1 << len(splits)
@@ -219,10 +222,10 @@ def _symmetric(dump: Dump, features: _SplitFeatures, scale: float) -> Tree:
     cover = np.concatenate([weights.reshape(1 << level, -1).sum(axis=1) for level in range(len(splits) + 1)])
     left = np.concatenate([2 * np.arange(n_leaves - 1) + 1, np.full(n_leaves, -1)])
     values = np.concatenate([np.zeros((n_leaves - 1, leaves.shape[1])), leaves])
-    return Tree(left, left + 1, feature.astype(np.intp), threshold, missing_right == 1, cover, values)
+    return Trees(left, left + 1, feature.astype(np.intp), threshold, missing_right == 1, cover, values)
 
 
-def _nested(dump: Dump, features: _SplitFeatures, scale: float) -> Tree:
+def _nested(dump: Dump, features: _SplitFeatures, scale: float) -> Trees:
     nodes, children = [dump], []
     for node in nodes:
         children.append(len(nodes) if "split" in node else -1)
@@ -235,7 +238,7 @@ def _nested(dump: Dump, features: _SplitFeatures, scale: float) -> Tree:
     for i, node in reversed(list(enumerate(nodes))):
         values[i] = node.get("value", 0)
         cover[i] = node.get("weight", 0) if left[i] < 0 else cover[left[i]] + cover[left[i] + 1]
-    return Tree(left, left + 1, feature.astype(np.intp), threshold, missing_right == 1, cover, scale * values)
+    return Trees(left, left + 1, feature.astype(np.intp), threshold, missing_right == 1, cover, scale * values)
 
 
 def _encode(columns: Ints, stumps: Any, rows: Any, features: Ints) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from shapband.adapters import adapt
 from shapband.adapters.links import Affine
 from shapband.adapters.pipelines import unwrap
-from shapband.adapters.structure import Composite, Ensemble
+from shapband.adapters.structure import Composite
 
 
 def read(model: Any, scale: str) -> Composite | None:
@@ -27,7 +27,7 @@ def read(model: Any, scale: str) -> Composite | None:
     ):
         margin = read(final, "margin")
         found = margin and margin.then(link)
-    if found is None or (isinstance(found, Ensemble) and not found.trees):
+    if found is None:
         return None
     composite = found if isinstance(found, Composite) else Composite.of(found)
     if scale == "margin" and len(adapter.classes() or []) == 2 and composite.n_outputs == 1:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from shapband.adapters.structure import (
     Ensemble,
     NotUnderstood,
     Structure,
-    Tree,
+    Trees,
     categorical_columns,
     numbers,
     plain,
@@ -48,8 +49,10 @@ class LightGBMAdapter(Adapter):
         return self.model if self.is_native else self.model.booster_
 
     @cached_property
-    def _header(self) -> dict[str, Any]:
-        return self.booster.dump_model(num_iteration=1)
+    def _header(self) -> dict[str, str]:
+        """From a dump that starts after the last tree."""
+        text = self.booster.model_to_string(num_iteration=1, start_iteration=self.booster.current_iteration())
+        return dict(line.partition("=")[::2] for line in text.partition("\ntree_sizes=")[0].split("\n"))
 
     def stored_names(self) -> Any:
         return self.model.feature_name() if self.is_native else super().stored_names()
@@ -74,7 +77,7 @@ class LightGBMAdapter(Adapter):
     def classes(self) -> list[Any] | None:
         if not self.is_native:
             return super().classes()
-        count = 2 if self._header.get("objective", "").startswith("binary") else self._header["num_class"]
+        count = 2 if self._header.get("objective", "").startswith("binary") else int(self._header["num_class"])
         return list(range(count)) if count > 1 else None
 
     def is_poisson(self) -> bool:
@@ -82,9 +85,8 @@ class LightGBMAdapter(Adapter):
 
     def scales(self, classes: list[Any] | None) -> Scales:
         model = self.model
-        margin = (
-            partial(_mean_score, model) if self._header["average_output"] else partial(model.predict, raw_score=True)
-        )
+        is_forest = "average_output" in self._header
+        margin = partial(_mean_score, model) if is_forest else partial(model.predict, raw_score=True)
         if not classes:
             return Scales(model.predict, margin)
         if self._header.get("objective", "").partition(" ")[0] not in _PROBABILITIES:
@@ -92,7 +94,8 @@ class LightGBMAdapter(Adapter):
         return Scales(getattr(model, "predict_proba", model.predict), margin)
 
     def structure(self, scale: str) -> Structure | None:
-        return _read(self.booster, scale == "margin") if scale == "margin" or not self.classes() else None
+        predicts_a_sum = not self.classes() and self._header.get("objective", "") in _SUMS
+        return _read(self.booster, self._header) if scale == "margin" or predicts_a_sum else None
 
     def inverse_link(self) -> Link | None:
         objective = self._header.get("objective", "")
@@ -157,59 +160,74 @@ def _mean_score(model: Any, rows: Any) -> Any:
 # Reading the trees
 
 
-def _read(booster: Any, margin: bool) -> Ensemble | None:
+def _read(booster: Any, header: dict[str, str]) -> Ensemble | None:
     # Like predict, the dump ends at the best iteration.
-    header, *dumps = map(_fields, booster.model_to_string().partition("\nend of trees")[0].split("\nTree="))
-    if not margin and header.get("objective", "") not in _SUMS:
+    text = booster.model_to_string().partition("\nend of trees")[0]
+    if "\nTree=" not in text:
         return None
-    if any(dump.get("is_linear") == "1" for dump in dumps):
+    if "\nis_linear=1" in text:
         raise NotUnderstood("its leaves hold linear models (linear_tree=True)")
     n_outputs, n_columns = int(header["num_tree_per_iteration"]), int(header["max_feature_idx"]) + 1
-    weight = n_outputs / len(dumps) if "average_output" in header else 1.0
-    trees = [_tree(dump, n_columns, weight, i % n_outputs) for i, dump in enumerate(dumps)]
+    trees = _trees(text, n_columns, n_outputs)
+    if "average_output" in header:
+        trees = replace(trees, values=trees.values * (n_outputs / len(trees.roots)))
     encode = partial(_encode, n_columns, booster.pandas_categorical)
     return Ensemble(trees, np.zeros(n_outputs), encode, sources=[[column] for column in range(n_columns)] * 3)
 
 
-def _fields(block: str) -> dict[str, str]:
-    return dict(line.partition("=")[::2] for line in block.split("\n"))
-
-
-def _tree(dump: dict[str, str], n_columns: int, weight: float, output: int) -> Tree:
-    """Splits come first, then leaves.
+def _trees(text: str, n_columns: int, n_outputs: int) -> Trees:
+    """The splits of all the trees come first, and then their leaves.
 
     Each column is offered as three features: as it is, with zero for missing too, and cut to a whole category code.
     """
-    n_leaves = int(dump["num_leaves"])
+
+    def lines(name: str) -> list[str]:
+        return re.findall(f"\n{name}=(.*)", text)
+
+    def listed(name: str, dtype: type = np.intp) -> Any:
+        return _parse(lines(name), dtype)
+
+    n_leaves = listed("num_leaves")
     n_splits = n_leaves - 1
+    first_split, first_leaf = n_splits.cumsum() - n_splits, n_splits.sum() + n_leaves.cumsum() - n_leaves
+    children = np.array([listed("left_child"), listed("right_child")])
+    children = np.where(children < 0, first_leaf.repeat(n_splits) + ~children, first_split.repeat(n_splits) + children)
 
-    def listed(name: str, dtype: type = float) -> Any:
-        return np.array(dump.get(name, "").split(), dtype)
-
-    def at_splits(array: Any, at_leaves: int = 0) -> Any:
-        return np.concatenate([array, np.full(n_leaves, at_leaves, array.dtype)])
-
-    left, right = (listed(name, np.intp) for name in ("left_child", "right_child"))
-    kind, threshold = listed("decision_type", np.intp), listed("threshold")
+    kind, threshold = listed("decision_type"), listed("threshold", float)
     is_categorical, default_right, missing = kind & 1 == 1, kind & 2 == 0, kind >> 2 & 3
     missing_right = np.where(missing == _NOTHING_MISSING, threshold < 0, default_right) & ~is_categorical
     variant = np.where(is_categorical, 2, missing == _ZERO_MISSING)
+    # A number that is taken for zero must go the way that zero does.
+    near_zero = np.where(threshold < 0, np.nextafter(-_ZERO, -1), _ZERO)
 
     # The listed categories go left and all else right, so those splits are turned around.
-    words, bounds = listed("cat_threshold", np.uint32), listed("cat_boundaries", np.intp)
-    sets = {int(node): int(threshold[node]) for node in np.flatnonzero(is_categorical)}
-    left, right = np.where(is_categorical, [right, left], [left, right])
-    return Tree(
-        at_splits(np.where(left < 0, n_splits + ~left, left), -1),
-        at_splits(np.where(right < 0, n_splits + ~right, right)),
-        at_splits(listed("split_feature", np.intp) + variant * n_columns),
-        at_splits(threshold),
+    left, right = np.where(is_categorical, children[::-1], children)
+    each_tree = zip(lines("cat_threshold"), lines("cat_boundaries"), strict=True)
+    sets = [one for words, ends in each_tree for one in np.split(_parse([words]), _parse([ends])[1:-1])]
+    n_sets, categorical = listed("num_cat"), np.flatnonzero(is_categorical)
+    places = (n_sets.cumsum() - n_sets).repeat(n_splits)[categorical] + threshold[categorical].astype(np.intp)
+
+    def at_splits(array: Any, at_leaves: int = 0) -> Any:
+        return np.concatenate([array, np.full(n_leaves.sum(), at_leaves, array.dtype)])
+
+    leaf_counts = _parse([line or "1" for line in lines("leaf_count")])  # A tree of one leaf may have none.
+    return Trees(
+        at_splits(left, -1),
+        at_splits(right),
+        at_splits(listed("split_feature") + variant * n_columns),
+        at_splits(np.where(np.abs(threshold) <= _ZERO, near_zero, threshold)),
         at_splits(missing_right),
-        np.concatenate([listed("internal_count"), listed("leaf_count")]) if n_splits else np.ones(1),
-        np.concatenate([np.zeros(n_splits), weight * listed("leaf_value")])[:, None],
-        {node: set_bits(words[bounds[at] : bounds[at + 1]]) for node, at in sets.items()},
-        output,
+        np.concatenate([listed("internal_count"), leaf_counts]),
+        np.concatenate([np.zeros(len(kind)), listed("leaf_value", float)])[:, None],
+        {int(node): set_bits(sets[place]) for node, place in zip(categorical, places, strict=True)},
+        np.where(n_splits > 0, first_split, first_leaf),
+        np.arange(len(n_leaves)) % n_outputs,
     )
+
+
+def _parse(lines: list[str], dtype: type = np.intp) -> Any:
+    text = " ".join(lines).strip()
+    return np.loadtxt([text], dtype, comments=None, ndmin=1) if text else np.empty(0, dtype)
 
 
 def _encode(n_columns: int, known: list[list[Any]] | None, rows: Any, features: Ints) -> Floats:
@@ -219,7 +237,6 @@ def _encode(n_columns: int, known: list[list[Any]] | None, rows: Any, features: 
     categories = dict(zip(coded, known or [rows.iloc[:, at].cat.categories for at in coded], strict=False))
     is_exact = not isinstance(rows, np.ndarray) or rows.dtype == np.float64
     out = numbers(rows, columns, float if is_exact else np.float32, categories=categories)
-    out[np.abs(out) <= _ZERO] = 0
-    out[:, variant == 1] = np.where(out[:, variant == 1] == 0, np.nan, out[:, variant == 1])
+    out[:, variant == 1] = np.where(np.abs(out[:, variant == 1]) <= _ZERO, np.nan, out[:, variant == 1])
     out[:, variant == 2] = np.trunc(out[:, variant == 2])
     return out

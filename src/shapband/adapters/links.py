@@ -6,6 +6,7 @@ whose rounding would depend on a row's place: equal margins must give equal outp
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -27,9 +28,11 @@ class Affine:
         return cls(np.array(slopes, float), np.zeros(slopes.shape[1]))
 
     def __call__(self, margins: Floats) -> Floats:
+        if self.is_identity:
+            return margins
         out = np.empty((len(margins), len(self.offset)), order="F")
-        for column, slopes, offset in zip(out.T, self.slopes.T, self.offset, strict=True):
-            first, *others = np.flatnonzero(slopes).tolist() or [0]
+        each = zip(out.T, self.slopes.T, self._sources, self.offset, strict=True)
+        for column, slopes, (first, *others), offset in each:
             np.multiply(margins[:, first], slopes[first], out=column)
             for margin in others:
                 column += slopes[margin] * margins[:, margin]
@@ -37,9 +40,15 @@ class Affine:
                 column += offset
         return out
 
-    @property
+    @cached_property
+    def _sources(self) -> list[list[int]]:
+        """The margins that each output depends on, and at least one."""
+        return [np.flatnonzero(slopes).tolist() or [0] for slopes in np.ascontiguousarray(self.slopes.T != 0)]
+
+    @cached_property
     def is_identity(self) -> bool:
-        return np.array_equal(self.slopes, np.eye(len(self.slopes))) and not self.offset.any()
+        is_diagonal = self.slopes.shape == (len(self.offset),) * 2 and np.count_nonzero(self.slopes) == len(self.offset)
+        return bool(is_diagonal and (self.slopes.diagonal() == 1).all() and not self.offset.any())
 
 
 @dataclass(frozen=True)
@@ -67,12 +76,12 @@ class SideBySide:
 def chain(first: Link, second: Link) -> Link:
     if second is identity:
         return first
+    if isinstance(first, Affine) and first.is_identity:
+        return second
     if isinstance(first, Affine) and isinstance(second, Affine):
         return Affine(first.slopes @ second.slopes, first.offset @ second.slopes + second.offset)
     if isinstance(first, Chain) and isinstance(first.second, Affine) and isinstance(second, Affine):
         return Chain(first.first, chain(first.second, second))
-    if isinstance(first, Affine) and first.is_identity:
-        return second
     return Chain(first, second)
 
 

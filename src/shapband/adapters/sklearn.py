@@ -18,7 +18,7 @@ from shapband.adapters.structure import (
     Linear,
     NotUnderstood,
     Structure,
-    Tree,
+    Trees,
     is_sparse,
     numbers,
     plain,
@@ -159,19 +159,15 @@ def _average(model: Any, members: list[Any], is_classifier: bool) -> Ensemble:
             values = values @ np.eye(model.n_classes_)[member.classes_]
         trees.append(_tree(member, values, columns=None if subsets is None else subsets[i]))
     coder = model if getattr(model, "is_categorical_", None) is not None else None
-    return Ensemble(trees, np.zeros(trees[0].values.shape[1]), partial(_encode, coder))
+    return Ensemble(Trees.join(trees), np.zeros(trees[0].values.shape[1]), partial(_encode, coder))
 
 
 def _boosting(model: Any) -> Ensemble:
     if not (isinstance(model.init_, str) or is_a(model.init_, "sklearn.dummy", "DummyRegressor", "DummyClassifier")):
         raise NotUnderstood(f"its trees are added to a {type(model.init_).__name__}, given as init, not to a constant")
-    trees = [
-        _tree(member, model.learning_rate * member.tree_.value[:, 0], output)
-        for stage in model.estimators_
-        for output, member in enumerate(stage)
-    ]
+    trees = [_tree(member, model.learning_rate * member.tree_.value[:, 0]) for member in model.estimators_.ravel()]
     offset = model._raw_predict_init(np.zeros((1, model.n_features_in_), np.float32))[0]
-    return Ensemble(trees, offset, partial(_encode, None))
+    return Ensemble(Trees.join(trees, range(len(offset))), offset, partial(_encode, None))
 
 
 def _adaboost(model: Any) -> Ensemble | Composite | None:
@@ -181,14 +177,14 @@ def _adaboost(model: Any) -> Ensemble | Composite | None:
         return None
     weights = model.estimator_weights_[: len(members)]
     if not hasattr(model, "classes_"):
-        trees = [_tree(member, member.tree_.value[:, 0], output) for output, member in enumerate(members)]
-        return Composite.of(Ensemble(trees, np.zeros(len(trees)), encode)).then(partial(_weighted_median, weights))
+        each = Trees.join([_tree(member, member.tree_.value[:, 0]) for member in members], range(len(members)))
+        return Composite.of(Ensemble(each, np.zeros(len(members)), encode)).then(partial(_weighted_median, weights))
     trees, n_classes = [], len(model.classes_)
     for member, weight in zip(members, weights / model.estimator_weights_.sum(), strict=True):
         is_voted = member.classes_[member.tree_.value[:, 0].argmax(axis=1), None] == model.classes_
         votes = weight * np.where(is_voted, 1, -1 / max(n_classes - 1, 1))
         trees.append(_tree(member, votes[:, 1:] - votes[:, :1] if n_classes == 2 else votes))
-    return Ensemble(trees, np.zeros(trees[0].values.shape[1]), encode)
+    return Ensemble(Trees.join(trees), np.zeros(trees[0].values.shape[1]), encode)
 
 
 def _weighted_median(weights: Floats, predictions: Floats) -> Floats:
@@ -205,7 +201,7 @@ def _isolation_forest(model: Any, scale: str) -> Composite:
         lengths = model._decision_path_lengths[at] + model._average_path_length_per_tree[at] - 1
         columns = model.estimators_features_[at] if is_subset else None
         trees.append(_tree(member, lengths[:, None] / len(model.estimators_), columns=columns))
-    lengths = Composite.of(Ensemble(trees, np.zeros(1), partial(_encode, None)))
+    lengths = Composite.of(Ensemble(Trees.join(trees), np.zeros(1), partial(_encode, None)))
     return lengths if scale == PATH_LENGTH else lengths.then(partial(_normality, _usual_length(model), model.offset_))
 
 
@@ -223,7 +219,7 @@ def _normality(usual_length: float, offset: float, lengths: Floats) -> Floats:
     return -np.exp2(lengths / -usual_length) - offset
 
 
-def _tree(member: Any, values: Floats, output: int = 0, columns: Ints | None = None) -> Tree:
+def _tree(member: Any, values: Floats, columns: Ints | None = None) -> Trees:
     nodes = member.tree_.__getstate__()["nodes"]
     categories = {}
     if "split_kind" in nodes.dtype.names:
@@ -231,17 +227,15 @@ def _tree(member: Any, values: Floats, output: int = 0, columns: Ints | None = N
             if nodes["split_kind"][node] != _LISTED_SPLIT:
                 raise NotUnderstood("its trees split categories at random, by a hash")
             categories[int(node)] = set_bits(~nodes["left_cat_bitset"][node])
-    feature = np.maximum(nodes["feature"], 0)
-    return Tree(
+    return Trees(
         nodes["left_child"],
         nodes["right_child"],
-        feature if columns is None else columns[feature],
+        nodes["feature"] if columns is None else columns.take(nodes["feature"], mode="clip"),
         nodes["threshold"],
         nodes["missing_go_to_left"] == 0,
         nodes["weighted_n_node_samples"],
         values,
         categories,
-        output,
     )
 
 
@@ -252,32 +246,28 @@ def _encode(coder: Any, rows: Any, features: Ints) -> Floats:
 
 
 def _histogram_boosting(model: Any) -> Ensemble:
-    trees = []
-    for stage in model._predictors:
-        for output, member in enumerate(stage):
-            nodes = member.nodes
-            categories = {
-                int(node): set_bits(~member.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
-                for node in np.flatnonzero(nodes["is_categorical"] & (nodes["is_leaf"] == 0))
-            }
-            trees.append(
-                Tree(
-                    np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.intp)),
-                    nodes["right"],
-                    nodes["feature_idx"],
-                    nodes["num_threshold"],
-                    nodes["missing_go_to_left"] == 0,
-                    nodes["count"],
-                    nodes["value"][:, None],
-                    categories,
-                    output,
-                )
-            )
+    offset = model._baseline_prediction.ravel()
+    trees = Trees.join([_histogram_tree(member) for stage in model._predictors for member in stage], range(len(offset)))
     coder, sources = model._preprocessor, None
     if coder is not None:
         # It numbers the categories, makes unknown ones missing, and moves those columns to the front.
         sources = [[column] for column in np.argsort(~model.is_categorical_, kind="stable")]
-    return Ensemble(trees, model._baseline_prediction.ravel(), partial(_encode_histogram, coder), sources=sources)
+    return Ensemble(trees, offset, partial(_encode_histogram, coder), sources=sources)
+
+
+def _histogram_tree(member: Any) -> Trees:
+    nodes, sets = member.nodes, member.raw_left_cat_bitsets
+    categorical = np.flatnonzero(nodes["is_categorical"] & (nodes["is_leaf"] == 0)) if len(sets) else ()
+    return Trees(
+        np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.intp)),
+        nodes["right"],
+        nodes["feature_idx"],
+        nodes["num_threshold"],
+        nodes["missing_go_to_left"] == 0,
+        nodes["count"],
+        nodes["value"][:, None],
+        {int(node): set_bits(~sets[nodes["bitset_idx"][node]]) for node in categorical},
+    )
 
 
 def _encode_histogram(coder: Any, rows: Any, features: Ints) -> Floats:

@@ -26,8 +26,8 @@ class CombinesPlayers(NotUnderstood):
 
 
 @dataclass(frozen=True)
-class Tree:
-    """One entry per node; node 0 is the root. A row goes left where its number is at most the threshold."""
+class Trees:
+    """One entry for each node, in any order. A row goes left where its number is at most the threshold."""
 
     left: Ints
     """Negative at a leaf."""
@@ -38,18 +38,42 @@ class Tree:
     cover: Floats
     """How much of the training data reached the node."""
     values: Floats
-    """(nodes, outputs), read at the leaves only."""
+    """(nodes, outputs of one tree), read at the leaves only."""
     categories: dict[int, Ints] = field(default_factory=dict)
     """For each categorical split, the codes that go right. Every other code goes left."""
-    output: int = 0
-    """Which output a tree with one value to a leaf adds to."""
+    roots: Any = (0,)
+    outputs: Any = (0,)
+    """For each tree, the first output that it adds to."""
+
+    @classmethod
+    def join(cls, each: "list[Trees]", outputs: Any = 0) -> "Trees":
+        """Single trees, each with its root first, as one set."""
+        sizes = np.array([len(tree.left) for tree in each])
+        roots = sizes.cumsum() - sizes
+
+        def joined(name: str, dtype: type) -> Any:
+            return np.concatenate([getattr(tree, name) for tree in each], dtype=dtype, casting="unsafe")
+
+        left, shift = joined("left", np.int32), roots.astype(np.int32).repeat(sizes)
+        return cls(
+            left + shift * (left >= 0),
+            joined("right", np.int32) + shift,
+            joined("feature", np.int32),
+            joined("threshold", float),
+            joined("missing_right", bool),
+            joined("cover", float),
+            joined("values", float),
+            {root + at: codes for root, tree in zip(roots, each, strict=True) for at, codes in tree.categories.items()},
+            roots,
+            np.resize(outputs, len(each)),
+        )
 
 
 @dataclass(frozen=True)
 class Ensemble:
     """A model whose outputs are `offset` plus a sum of trees."""
 
-    trees: list[Tree]
+    trees: Trees
     offset: Floats
     encode: Encoder
     rounding: float = DOUBLE
@@ -65,20 +89,18 @@ class Ensemble:
 
     def features(self) -> Ints:
         """Those that are split on."""
-        return np.flatnonzero(np.bincount(np.concatenate([tree.feature[tree.left >= 0] for tree in self.trees])))
+        return np.flatnonzero(np.bincount(self.trees.feature.compress(self.trees.left >= 0)))
 
     def select(self, outputs: Ints) -> "Ensemble":
+        """`outputs` are in rising order."""
         if np.array_equal(outputs, np.arange(len(self.offset))):
             return self
-        if all(tree.values.shape[1] > 1 for tree in self.trees):
-            trees = [replace(tree, values=tree.values[:, outputs]) for tree in self.trees]
+        trees = self.trees
+        if trees.values.shape[1] > 1:
+            trees = replace(trees, values=trees.values[:, outputs])
         else:
-            trees = [
-                replace(tree, output=i)
-                for i, output in enumerate(outputs)
-                for tree in self.trees
-                if tree.output == output
-            ]
+            is_kept = np.isin(trees.outputs, outputs)
+            trees = replace(trees, roots=trees.roots[is_kept], outputs=np.searchsorted(outputs, trees.outputs[is_kept]))
         return replace(self, trees=trees, offset=self.offset[outputs])
 
 
@@ -191,7 +213,7 @@ class Composite:
 
     @classmethod
     def of(cls, model: Structure) -> "Composite":
-        return cls([Component([], model)], Affine.of(np.eye(len(model.offset))))
+        return cls([Component([], model)], Affine(np.eye(len(model.offset)), np.zeros(len(model.offset))))
 
     @classmethod
     def join(cls, members: "list[Composite | None]") -> "Composite | None":
@@ -257,8 +279,9 @@ def numbers(
             out[cells.row, cells.col] = cells.data.astype(precision)
             return out
         if isinstance(rows, np.ndarray):
-            return rows[:, columns].astype(precision, copy=False).astype(float, copy=False)
-        categories = categories or {}
+            return rows.take(columns, axis=1).astype(precision, copy=False).astype(float, copy=False)
+        if not categories:
+            return rows.take(columns, axis=1).to_numpy(precision, na_value=np.nan).astype(float)
         coded = np.isin(columns, list(categories))
         out = np.empty((len(rows), len(columns)), order="F")
         out[:, ~coded] = rows.take(columns[~coded], axis=1).to_numpy(precision, na_value=np.nan)

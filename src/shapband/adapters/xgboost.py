@@ -19,7 +19,7 @@ from shapband.adapters.structure import (
     Ensemble,
     Linear,
     Structure,
-    Tree,
+    Trees,
     categorical_columns,
     numbers,
     plain,
@@ -75,7 +75,7 @@ class XGBoostAdapter(Adapter):
         booster = self.booster
         each = [Input("number")] * booster.num_features()
         if "c" in (booster.feature_types or ()):
-            for at, stored in _training_categories(_dump(booster)).items():
+            for at, stored in _training_categories(_Dump(booster)).items():
                 each[at] = Input("category", confirm=stored.confirm) if stored.confirm else stored
             columns = zip(booster.feature_names or range(len(each)), booster.feature_types, each, strict=True)
             if coded := [name for name, kind, one in columns if kind == "c" and one.kind == "number"]:
@@ -98,14 +98,20 @@ class XGBoostAdapter(Adapter):
 
     def scales(self, classes: list[Any] | None) -> Scales:
         model, objective = self.model, self._config[0]
-        margin = partial(_predict, model, True) if self.is_native else partial(model.predict, output_margin=True)
+        margin = partial(_predict, model, True) if self.is_native else self._method("predict", output_margin=True)
         if classes and objective not in _PROBABILITIES:
             return Scales(None, margin)
         if not self.is_native:
-            return Scales(model.predict_proba if classes else model.predict, margin)
+            return Scales(self._method("predict_proba" if classes else "predict"), margin)
         if objective == "multi:softmax":  # for which a Booster predicts labels
             return Scales(partial(_softmax, margin), margin)
         return Scales(partial(_predict, model, False), margin)
+
+    def _method(self, name: str, **options: Any) -> Predict:
+        method = getattr(self.model, name)
+        if self.predicts_its_own_way() or name in vars(self.model):
+            return partial(method, **options)
+        return partial(_call_wrapper, self.model, partial(method, **options))
 
     def structure(self, scale: str) -> Structure | None:
         objective, n_targets, _ = self._config
@@ -192,6 +198,16 @@ def _predict(booster: Any, margin: bool, rows: Any) -> Any:
     return booster.predict(xgboost.DMatrix(rows, enable_categorical=True, feature_names=names), output_margin=margin)
 
 
+def _call_wrapper(model: Any, method: Any, rows: Any) -> Any:
+    """A frame of plain numbers with the model's own columns goes as an array, which saves 40 microseconds a column."""
+    if is_a(rows, "pandas", "DataFrame") and all(isinstance(d, np.dtype) and d.kind in "biuf" for d in {*rows.dtypes}):
+        booster = model.get_booster()
+        if rows.columns.tolist() == booster.feature_names and "c" not in (booster.feature_types or ()):
+            with np.errstate(over="ignore"):
+                return method(rows.to_numpy(np.float32), validate_features=False)
+    return method(rows)
+
+
 def _softmax(margin: Predict, rows: Any) -> Floats:
     return softmax(margin(rows).astype(float))
 
@@ -199,65 +215,83 @@ def _softmax(margin: Predict, rows: Any) -> Floats:
 # Reading the trees
 
 
-def _read(booster: Any, wrapper: Any) -> Structure:
+def _read(booster: Any, wrapper: Any) -> Structure | None:
     import xgboost
 
-    dump = _dump(booster)
+    dump = _Dump(booster)
     missing = np.nan if wrapper is None or wrapper.missing is None else wrapper.missing
 
     # How a stored base score becomes a margin depends on the objective and the version. So ask: the margin of a row
     # with nothing in it, less what the first round's trees give that row.
     blank = xgboost.DMatrix(np.full((1, booster.num_features()), np.nan))
     ask = partial(booster.predict, blank, output_margin=True, validate_features=False)
-    if dump["name"] == "gblinear":
+    rounds = dump.first("iteration_indptr[")
+    if rounds is None:  # gblinear
         offset = ask().ravel().astype(float)
-        slopes = np.array(dump["model"]["weights"], float).reshape(-1, len(offset))[:-1]
+        slopes = np.array(dump.first("weights["), float).reshape(-1, len(offset))[:-1]
         return Linear(slopes, offset, partial(_encode_linear, missing), SINGLE)
-    offset = ask(iteration_range=(0, 1)).ravel().astype(float)
 
-    forest = dump.get("gbtree", dump)["model"]
-    rounds = forest["iteration_indptr"]
     # After early stopping, only the wrappers leave out the later rounds.
     n_trees = rounds[wrapper.best_iteration + 1] if hasattr(wrapper, "best_iteration") else rounds[-1]
-    weights = np.array(dump.get("weight_drop", forest.get("weight_drop", [1] * n_trees)), float)
-    trees = [_tree(forest["trees"][i], weights[i], forest["tree_info"][i]) for i in range(n_trees)]
-    for tree in trees[: rounds[1]]:
-        node = 0
-        while tree.left[node] >= 0:
-            node = tree.right[node] if tree.missing_right[node] else tree.left[node]
-        offset[tree.output : tree.output + tree.values.shape[1]] -= tree.values[node]
+    if not n_trees:
+        return None
+    trees, offset = _trees(dump, n_trees), ask(iteration_range=(0, 1)).ravel().astype(float)
+    for node, output in zip(trees.roots[: rounds[1]], trees.outputs, strict=False):
+        while trees.left[node] >= 0:
+            node = trees.right[node] if trees.missing_right[node] else trees.left[node]
+        offset[output : output + trees.values.shape[1]] -= trees.values[node]
     known = {at: list(stored.labels or ()) for at, stored in _training_categories(dump).items()}
     return Ensemble(trees, offset, partial(_encode, missing, known), SINGLE)
 
 
-def _tree(dump: dict[str, Any], weight: float, output: int) -> Tree:
-    left, right, conditions = dump["left_children"], dump["right_children"], dump["split_conditions"].astype(float)
-    width = int(dump["tree_param"]["size_leaf_vector"])
+def _trees(dump: "_Dump", n_trees: int) -> Trees:
+    def joined(name: str) -> Any:
+        return dump.joined(name, n_trees)[0]
+
+    left, sizes = dump.joined("left_children", n_trees)
+    right, conditions, roots = joined("right_children"), joined("split_conditions").astype(float), _starts(sizes)
+    width, weights = int(dump.first("size_leaf_vectorS")), dump.first("weight_drop[")
     if width <= 1:
         values = conditions[:, None]
-    elif "leaf_weights" in dump:
-        values = dump["leaf_weights"].reshape(-1, width)[np.where(left < 0, right, 0)]
+    elif dump.first("leaf_weights[") is None:
+        values = joined("base_weights").reshape(-1, width)
     else:
-        values = dump["base_weights"].reshape(-1, width)
-    spans = zip(dump["categories_nodes"], dump["categories_segments"], dump["categories_sizes"], strict=True)
-    return Tree(
-        left,
-        right,
-        dump["split_indices"],
+        leaves, lengths = dump.joined("leaf_weights", n_trees)
+        values = leaves.reshape(-1, width)[np.where(left < 0, right + _starts(lengths // width).repeat(sizes), 0)]
+    if weights is not None:
+        values = values * np.array(weights[:n_trees], float).repeat(sizes)[:, None]
+
+    categories = {}
+    nodes, counts = dump.joined("categories_nodes", n_trees)
+    if len(nodes):
+        codes, lengths = dump.joined("categories", n_trees)
+        starts = joined("categories_segments") + _starts(lengths).repeat(counts)
+        each = zip(nodes + roots.repeat(counts), starts, joined("categories_sizes"), strict=True)
+        categories = {node: codes[start : start + size] for node, start, size in each}
+    shift, cover = roots.repeat(sizes), joined("sum_hessian")
+    return Trees(
+        left + shift * (left >= 0),
+        right + shift,
+        joined("split_indices"),
         # XGBoost goes left strictly below the threshold.
         np.nextafter(conditions, -np.inf),
-        dump["default_left"] == 0,
-        dump.get("sum_hessian", np.zeros(len(left))),
-        weight * values.astype(float),
-        {node: dump["categories"][start : start + size] for node, start, size in spans},
-        output,
+        joined("default_left") == 0,
+        cover if len(cover) else np.zeros(len(left)),
+        values,
+        categories,
+        roots,
+        np.array(dump.first("tree_info[")[:n_trees]),
     )
 
 
-def _training_categories(dump: dict[str, Any]) -> dict[int, Input]:
+def _starts(sizes: Ints) -> Ints:
+    return sizes.cumsum() - sizes
+
+
+def _training_categories(dump: "_Dump") -> dict[int, Input]:
     """Each categorical column's labels, which XGBoost 3.1 and later keep. Garbled ones come with `confirm`."""
     known = {}
-    for column, stored in enumerate(dump.get("gbtree", dump)["model"].get("cats", {}).get("enc", [])):
+    for column, stored in enumerate((dump.first("cats{") or {}).get("enc", [])):
         if len(offsets := stored.get("offsets", [])):
             text = stored.get("utf8_bytes", stored.get("values")).tobytes()  # the first since 3.5
             labels = tuple(text[start:stop].decode(errors="replace") for start, stop in pairwise(offsets))
@@ -285,7 +319,8 @@ def _encode(missing: float, known: dict[int, list[Any]], rows: Any, features: In
     # XGBoost garbles names that are not ASCII as it stores them. It can then match only the order of training.
     categories |= {at: known[at] for at, own in categories.items() if at in known and own.isin(known[at]).all()}
     out = numbers(rows, features, np.float32, np.nan, categories)
-    out[out == np.float32(missing)] = np.nan
+    if not np.isnan(missing):
+        out[out == np.float32(missing)] = np.nan
     return out
 
 
@@ -300,8 +335,27 @@ _NUMBERS = {ord(tag): struct.Struct(">" + code) for tag, code in zip("iUIlLdD", 
 _CONSTANTS = {ord("T"): True, ord("F"): False, ord("Z"): None}
 
 
-def _dump(booster: Any) -> dict[str, Any]:
-    return _value(booster.save_raw("ubj"), 0)[0]["learner"]["gradient_booster"]
+class _Dump:
+    """A saved booster. Its members are found by their keys, since parsing every tree would take four times as long."""
+
+    def __init__(self, booster: Any) -> None:
+        data = bytes(booster.save_raw("ubj"))
+        self.data = data[data.index(b"gradient_booster{") :]
+
+    def first(self, key: str) -> Any:
+        """`key` ends in the tag that opens the value. None if there is no such member."""
+        at = self.data.find(key.encode())
+        return None if at < 0 else _value(self.data, at + len(key) - 1)[0]
+
+    def joined(self, name: str, n_trees: int) -> tuple[Any, Ints]:
+        """The first trees' arrays of this name, end to end, and the length of each."""
+        data, key, number, at = self.data, f"{name}[$".encode(), _NUMBERS[ord("U")], 0
+        pieces: list[bytes] = []
+        while len(pieces) < n_trees and (at := data.find(key, at)) >= 0:
+            number = _NUMBERS[data[at + len(key)]]
+            count, at = _value(data, at + len(key) + 2)
+            pieces.append(data[at : at + count * number.size])
+        return np.frombuffer(b"".join(pieces), number.format), np.array([*map(len, pieces)], np.intp) // number.size
 
 
 def _value(data: bytes, at: int) -> tuple[Any, int]:

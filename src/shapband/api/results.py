@@ -79,6 +79,8 @@ def describe_rows(problem: Problem, rows: Table) -> dict[str, Any]:
 
 
 def warn_if_short(outcome: Outcome, options: Options) -> None:
+    if (outcome.stop_reason == "exact").all():
+        return
     n_checks = np.count_nonzero(outcome.history[..., 0] >= 0, axis=1)
     unreached = np.isnan(outcome.values[:, 0, 0])
     n_without_errors, n_too_few = count_unknown_errors(outcome.values, outcome.standard_error)
@@ -161,6 +163,7 @@ def class_probabilities(problem: Problem, rows: Table, outcome: Outcome) -> tupl
         is_binary=len(problem.outputs.labels) == 2,
         are_own=problem.imputation != "regression",
         has_offset=problem.table_options.offset is not None,
+        are_all=np.array_equal(outcome.columns[0], np.arange(len(problem.outputs.labels))),
     )
     if probability is None or problem.outputs.several:
         return probability, link

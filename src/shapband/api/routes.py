@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_EXACT_BLOCK_ROWS, _EXACT_BLOCK_PAIRS = 2**14, 2**24
-"""Limits on the rows that are solved together, and on their pairs over all the outputs that are solved."""
+_EXACT_BLOCK_ROWS, _EXACT_BLOCK_CELLS, _EXACT_BLOCK_PAIRS = 2**15, 2**21, 2**24
+"""Limits on the rows that are solved together, on their cells, and on their pairs over all solved outputs."""
 _LARGE_NETWORK, _LARGE_CNN, _LARGE_IMAGE = 10**7, 10**6, 3 * 128**2
 """Parameters, parameters of a network that reuses them across an image, and cells: any makes a call costly."""
 _FEW_SCENARIOS, _FEW_OUTPUTS = 4, 10
@@ -109,11 +109,17 @@ class ExactRoute(Route):
         rows, outputs = self.problem.aligned(rows)[1], self.problem.outputs
         n_cells = self.problem.estimand.n_pairs * len(outputs.labels if outputs.chosen is None else outputs.chosen)
         most = min(_EXACT_BLOCK_ROWS, 1 + _EXACT_BLOCK_PAIRS // max(n_cells, 1))
-        return in_blocks(self._solve, rows, most, self.problem.blank, clock, progress)
+        most = min(most, max(_EXACT_BLOCK_ROWS // 8, _EXACT_BLOCK_CELLS // rows.stored_per_row))
+        outcome = in_blocks(self._solve, rows, most, partial(self.problem.blank, is_exact=True), clock, progress)
+        errors, pair_errors = np.zeros(outcome.values.shape), np.zeros(outcome.pair_values.shape)
+        unreached = np.flatnonzero(outcome.n_evals == 0)
+        for terms in outcome.values, outcome.pair_values, errors, pair_errors:
+            terms[unreached] = np.nan
+        return replace(outcome, standard_error=errors, pair_standard_error=pair_errors)
 
     def _solve(self, rows: Table) -> Outcome:
         outcome, outputs = self.problem.blank(len(rows), is_exact=True), self.problem.outputs
-        values, pairs, base, prediction = self.solver(rows.native())
+        values, pairs, base, prediction = self.solver(rows)
         outcome.columns[:] = outputs.columns(prediction)
         if outputs.chosen is None:
             values, pairs = (np.take_along_axis(terms, outcome.columns[:, None], 2) for terms in (values, pairs))
@@ -126,7 +132,8 @@ class ExactRoute(Route):
 
     def warm_up(self) -> None:
         with suppress(exact.NotUnderstood):
-            self.solver(self.problem.template.native())
+            self.solver.prepare_for_many()
+            self.solver(self.problem.template)
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,6 +296,8 @@ def _sample_instead(problem: Problem, cause: exact.NotUnderstood) -> SampledRout
 def exact_problem(problem: Problem) -> exact.ExactProblem:
     outputs = problem.outputs
     chosen = np.arange(len(outputs.labels)) if outputs.chosen is None else outputs.chosen
+    # An archive's predictions may be old, and a deadline may have cut the pass short.
+    are_fresh = not problem.archive and len(problem.starts) == len(problem.background or ()) and not problem.conditional
     return exact.ExactProblem(
         model=problem.model,
         predict=partial(_predict_chosen, problem.predict, chosen, problem.batch_size),
@@ -296,8 +305,9 @@ def exact_problem(problem: Problem) -> exact.ExactProblem:
         scale=problem.predict.scale,
         index=problem.estimand.index,
         players=problem.players.of_column,
-        background=problem.background.native() if problem.background else None,
+        background=problem.background,
         weights=problem.weights,
+        starts=problem.starts[:, chosen] if are_fresh else None,
         pairs=problem.estimand.pairs,
         has_offset=problem.table_options.offset is not None,
         log_odds=problem.predict.log_odds,

@@ -1,5 +1,6 @@
 """The numbers of a run, gathered row by row before they become a `Result`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,15 +45,16 @@ class Outcome:
     def blank(cls, n_rows: int, estimand: Estimand, n_outputs: int, goal: Goal, is_exact: bool = False) -> "Outcome":
         """Rows that have not been reached. Refuses more pairs than can be held.
 
-        For exact rows, values and errors start as zeros, which take no memory until they are written.
+        For exact rows, values start as zeros. Errors and history never change, so they are views of one number.
         """
+        constant: Callable[..., np.ndarray] = _view_of_one if is_exact else np.full
         estimand.check_size(n_rows, n_outputs)
         terms: dict[str, np.ndarray] = {}
         for prefix, count in (("", estimand.n_players), ("pair_", estimand.n_pairs)):
             cube, n_leaders = (n_rows, count, n_outputs), goal.n_leaders(count)
-            for name in ("values", "standard_error"):
-                terms[prefix + name] = np.zeros(cube) if is_exact else np.full(cube, np.nan)
-            terms[f"{prefix}dof"] = np.full(cube, np.inf, np.float32)
+            terms[f"{prefix}values"] = np.zeros(cube) if is_exact else np.full(cube, np.nan)
+            terms[f"{prefix}standard_error"] = constant(cube, 0 if is_exact else np.nan, float)
+            terms[f"{prefix}dof"] = constant(cube, np.inf, np.float32)
             terms[f"{prefix}leaders"] = np.zeros((n_rows, n_leaders, n_outputs), np.int32)
             terms[f"{prefix}correlation"] = np.zeros((n_rows, n_leaders, n_leaders, n_outputs), np.float32)
         return cls(
@@ -65,7 +67,7 @@ class Outcome:
             enumerated=np.zeros(n_rows, bool),
             used_up=np.zeros(n_rows, bool),
             noisy=np.zeros(n_rows, bool),
-            history=np.full((n_rows, _HISTORY_LENGTH, 2), np.nan, np.float32),
+            history=constant((n_rows, _HISTORY_LENGTH, 2), np.nan, np.float32),
         )
 
     def put(self, rows: Ints, evidence: list[Evidence], known: Masks) -> None:
@@ -98,4 +100,9 @@ class Outcome:
 
     def paste(self, start: int, part: "Outcome") -> None:
         for whole, piece in zip(vars(self).values(), vars(part).values(), strict=True):
-            whole[start : start + len(piece)] = piece
+            if whole.flags.writeable:
+                whole[start : start + len(piece)] = piece
+
+
+def _view_of_one(shape: tuple[int, ...], number: float, dtype: type) -> np.ndarray:
+    return np.broadcast_to(np.array(number, dtype), shape)

@@ -12,14 +12,15 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from shapband.adapters.structure import Tree
-from shapband.support.arrays import Floats, Ints
+from shapband.adapters.structure import Trees
+from shapband.support.arrays import Floats, Ints, Masks
 from shapband.support.compiling import compiled
 
 NODE = np.dtype(
     [
         ("threshold", "f8"),
         ("share", "f8"),  # of the parent's cover
+        ("chance", "f4"),  # roughly, that some mix of two rows of the training data reaches the node
         ("column", "i4"),  # of the encoded rows
         ("player", "i4"),  # -1 for a fixed column
         ("codes", "i4"),  # where a categorical split's set starts in `codes`
@@ -41,7 +42,7 @@ NODE = np.dtype(
 Nodes = NDArray[Any]
 Codes = NDArray[np.uint8]
 
-kernel = compiled(_nrt=False, no_cfunc_wrapper=True)
+kernel = compiled(_nrt=False, no_cfunc_wrapper=True, error_model="numpy")
 subroutine = register_jitable(_nrt=False, no_cfunc_wrapper=True)
 """For code that allocates nothing. It then counts no references, so it is quicker both to compile and to run."""
 
@@ -50,6 +51,8 @@ TreeTask = Callable[[Floats, Floats], None]
 """Given encoded rows as (features, rows), adds some trees' values to an array of (players, outputs, rows)."""
 N_TASKS = 12
 """Work is cut up the same way on any number of threads, so that the sums come out the same to the last digit."""
+FEW_NANOSECONDS = 1.5e6
+"""Less work is not worth starting threads for."""
 
 
 @dataclass(frozen=True)
@@ -72,100 +75,88 @@ class Forest:
         return len(self.leaves_by_slots) - 1
 
     @classmethod
-    def of(cls, trees: list[Tree], features: Ints, players: Ints) -> "Forest":
-        """The columns of the encoded rows will be `features`, which is sorted, and belong to `players`.
-
-        Each tree is finished while it is in the cache: a pass over a large forest costs more than the work on a node.
-        """
-        size, longest = sum(len(tree.left) for tree in trees), max(len(tree.left) for tree in trees)
-        nodes, values = np.empty(size, NODE), np.empty((size, trees[0].values.shape[1]))
-        column_of = np.zeros(features.max(initial=0) + 1, np.intp)
+    def of(cls, trees: Trees, features: Ints, players: Ints) -> "Forest":
+        """The columns of the encoded rows will be `features`, which is sorted, and belong to `players`."""
+        size, column_of = len(trees.left), np.zeros(features.max(initial=0) + 1, np.intp)
         column_of[features] = np.arange(len(features))
-        places, waiting = np.empty(longest, np.intp), np.empty((longest, 2), np.intp)
-        roots, codes, depth, leaves_by_slots = [0], bytearray(), 0, np.zeros(len(features) + 1, np.intp)
-        for tree in trees:
-            links = np.array([tree.left, tree.right, tree.feature, tree.missing_right], np.intp)
-            numbers = np.array([tree.threshold, tree.cover], float)
-            given = links, numbers, np.array(tree.values, float, order="C"), tree.output, column_of, players
-            places[: len(tree.left)] = -1
-            stop = _lay_out(*given, nodes, values, roots[-1], places, waiting)
-            depth = max(depth, _number_slots(nodes, roots[-1], stop, leaves_by_slots))
-            roots.append(stop)
-            for node, going_right in tree.categories.items():
-                if (place := places[node]) >= 0:
-                    bits = np.packbits(np.bincount(going_right), bitorder="little").tobytes()
-                    nodes["codes"][place], nodes["n_codes"][place] = len(codes), 8 * len(bits)
-                    codes.extend(bits)
-        laid = nodes[: roots[-1]], values[: roots[-1]], np.array(codes, np.uint8), np.array(roots, np.intp)
-        return cls(*laid, len(features), depth, np.trim_zeros(leaves_by_slots, "b"))
+        # One dtype for each array, so that one compiled version serves every library.
+        links = (np.require(array, np.int32, ["C", "W"]) for array in (trees.left, trees.right, trees.feature))
+        numbers = (np.require(array, float, ["C", "W"]) for array in (trees.threshold, trees.cover))
+        order = np.argsort(trees.outputs, kind="stable")  # so that one output's sums stay in the cache
+        roots, outputs = np.array([trees.roots, trees.outputs], np.intp).take(order, axis=1)
+        nodes, (origins, waiting) = np.zeros(size, NODE), np.empty((2, size + 2), np.intp)
+        leaves_by_slots = np.zeros(len(features) + 1, np.intp)
+        given: list[Any] = [*links, *numbers, trees.missing_right, outputs, column_of, players]
+        given += roots, nodes, origins, leaves_by_slots, waiting
+        size, depth = _lay_out(*given)
+        nodes, origins, codes = nodes[:size], origins[:size], bytearray()
+        for place in np.flatnonzero(np.isin(origins, list(trees.categories))) if trees.categories else ():
+            bits = np.packbits(np.bincount(trees.categories[origins[place]]), bitorder="little").tobytes()
+            nodes["codes"][place], nodes["n_codes"][place] = len(codes), 8 * len(bits)
+            codes.extend(bits)
+        values = np.where(trees.left[:, None] < 0, trees.values, 0).take(origins, axis=0).astype(float, copy=False)
+        laid = nodes, values, np.array(codes, np.uint8), np.append(roots, size)
+        return cls(*laid, len(features), depth, leaves_by_slots[: np.flatnonzero(leaves_by_slots)[-1] + 1])
 
 
 @kernel
 def _lay_out(
-    links: Ints,
-    numbers: Floats,
-    leaf_values: Floats,
-    output: int,
+    left: Ints,
+    right: Ints,
+    feature: Ints,
+    threshold: Floats,
+    cover: Floats,
+    missing_right: Masks,
+    outputs: Ints,
     column_of: Ints,
     players: Ints,
+    roots: Ints,
     nodes: Nodes,
-    values: Floats,
-    i: int,
-    places: Ints,
+    origins: Ints,
+    leaves_by_slots: Ints,
     waiting: Ints,
-) -> int:
-    """Write a tree's nodes from `i` on, note the `places` of those that can be reached, and return where they end.
+) -> tuple[int, int]:
+    """Write the nodes that can be reached over zeros, note where each came from, and renumber the `roots`.
 
-    `links` and `numbers` stack the tree's arrays, so that one compiled version serves every library's dtypes. `waiting`
-    is a stack of (node, its parent).
+    Returns the number of nodes and the depth. `waiting` is a stack of the splits whose right child is still to come.
     """
-    left, right, feature, missing_right = links[0], links[1], links[2], links[3]
-    threshold, cover = numbers[0], numbers[1]
-    waiting[0, 0], waiting[0, 1], n_waiting = 0, -1, 1
-    while n_waiting:
-        n_waiting -= 1
-        own, above, node = waiting[n_waiting, 0], waiting[n_waiting, 1], nodes[i]
-        places[own], node.output, node.threshold, node.missing_right = i, output, threshold[own], missing_right[own]
-        node.parent = node.right = node.n_codes = node.n_bits = -1
-        node.column = node.player = node.codes = node.depth = node.bit = 0
-        node.share = 1
-        if above >= 0:
-            parent = nodes[places[above]]
-            node.parent, node.depth, parent.right = places[above], parent.depth + 1, i
-            node.share = cover[own] / cover[above] if cover[above] > 0 else 0.5
-        if left[own] >= 0:
-            node.column = column_of[feature[own]]
-            node.player = players[node.column]
-            waiting[n_waiting, 0], waiting[n_waiting + 1, 0] = right[own], left[own]
-            waiting[n_waiting, 1] = waiting[n_waiting + 1, 1] = own
-            n_waiting += 2
-        for k in range(values.shape[1]):
-            values[i, k] = leaf_values[own, k] if left[own] < 0 else 0.0
-        i += 1
-    return i
-
-
-@kernel
-def _number_slots(nodes: Nodes, root: int, stop: int, leaves_by_slots: Ints) -> int:
-    """Also gives each node of the tree its `end`, and returns the depth."""
-    depth = 0
-    for i in range(root, stop):
-        node = nodes[i]
-        node.n_slots, node.end = 0, stop
-        if i > root:
-            parent = nodes[node.parent]
-            node.n_slots = parent.n_slots + (parent.previous < 0)
-            node.end = parent.end if i == parent.right else parent.right
-        node.slot, node.previous = node.n_slots, -1
-        depth = node.depth if node.depth > depth else depth
-        leaves_by_slots[node.n_slots] += node.right < 0
-        above = node.parent if node.right >= 0 else -1
-        while above >= 0:
-            if nodes[above].player == node.player:
-                node.slot, node.previous = nodes[above].slot, nodes[above].depth
+    i = depth = 0
+    for tree in range(len(roots)):
+        own, above, n_waiting = roots[tree], -1, 0
+        roots[tree] = i
+        while True:
+            node, origins[i] = nodes[i], own
+            node.parent, node.output, node.share, node.chance = above, outputs[tree], 1, 1
+            node.right = node.n_codes = node.n_bits = node.previous = -1
+            if above >= 0:
+                parent, total = nodes[above], cover[origins[above]]
+                parent.right, node.depth = i, parent.depth + 1
+                node.slot = node.n_slots = parent.n_slots + (parent.previous < 0)
+                node.share = cover[own] / total if total > 0 else 0.5
+                # Either row may meet a new player's condition. For a repeated player it is mostly the same row.
+                node.chance = parent.chance * node.share * (2 - node.share if parent.previous < 0 else 1.15)
+                depth += node.depth > depth
+            i += 1
+            if left[own] >= 0:
+                node.threshold, node.missing_right = threshold[own], missing_right[own]
+                node.column = column_of[feature[own]]
+                node.player = players[node.column]
+                while above >= 0 and nodes[above].player != node.player:
+                    above = nodes[above].parent
+                if above >= 0:
+                    node.slot, node.previous = nodes[above].slot, nodes[above].depth
+                own, above, waiting[n_waiting] = left[own], i - 1, i - 1
+                n_waiting += 1
+                continue
+            leaves_by_slots[node.n_slots] += 1
+            # The leaf ends its own subtree, and that of each split whose right side it is on.
+            node.end, turn = i, waiting[n_waiting - 1] if n_waiting else -1
+            while above != turn:
+                nodes[above].end, above = i, nodes[above].parent
+            if above < 0:
                 break
-            above = nodes[above].parent
-    return depth
+            own, n_waiting = right[origins[above]], n_waiting - 1
+    return i, depth
 
 
 @subroutine
@@ -174,7 +165,7 @@ def goes_right(node: Any, codes: Codes, value: float) -> bool:
         return (value > node.threshold) | ((value != value) & node.missing_right)
     if value != value:
         return node.missing_right
-    return 0 <= value < node.n_codes and codes[node.codes + (int(value) >> 3)] >> (int(value) & 7) & 1 == 1
+    return 0 <= value < node.n_codes and codes[node.codes + (np.intp(value) >> 3)] >> (np.intp(value) & 7) & 1 == 1
 
 
 @subroutine
@@ -190,6 +181,32 @@ def decide(node: Any, codes: Codes, column: Floats, right: NDArray[np.uint8]) ->
     else:
         for row in range(len(column)):
             right[row] = column[row] > threshold
+
+
+@kernel
+def add_leaves(nodes: Nodes, codes: Codes, values: Floats, rows: Floats, out: Floats, places: Ints) -> None:
+    """Add the values of the leaves that the encoded `rows` reach to `out`, (rows, outputs).
+
+    The rows go down in step, so the processor has no branch to guess and no load to wait for. `places` is scratch.
+    """
+    root = 0
+    while root < len(nodes):
+        for row in range(len(rows)):
+            places[row] = root
+        is_moving = nodes[root].right >= 0
+        while is_moving:
+            is_moving = False
+            for row in range(len(rows)):
+                i = places[row]
+                node = nodes[np.uintp(i)]
+                turn = goes_right(node, codes, rows[row, np.uintp(node.column)])
+                places[row] = i = i + (1 + turn * (node.right - i - 1)) * (node.right >= 0)
+                is_moving |= nodes[np.uintp(i)].right >= 0
+        for k in range(values.shape[1]):
+            output = nodes[root].output + k
+            for row in range(len(rows)):
+                out[row, output] += values[np.uintp(places[row]), k]
+        root = nodes[root].end
 
 
 @kernel

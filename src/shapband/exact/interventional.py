@@ -12,7 +12,7 @@ Pattern tables group the rows by A and the background by P. The walk needs nothi
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,11 @@ from shapband.exact.forest import Codes, Forest, Nodes, TreeTask, goes_right, ke
 from shapband.exact.pattern_tables import PatternTables
 from shapband.exact.patterns import MOST_SLOTS, LeafWeights, Patterns, Span, count_patterns, key_scratch, leaf_weights
 from shapband.support.arrays import Floats, Ints
-from shapband.support.compiling import compiled
 
 WORTH_WALKING = 1e7
-"""Fewer nanoseconds are not saved, so that with all but large models a row gets the same last digit in any batch."""
+"""An explainer walks only to save more nanoseconds, so that with most models a row has the same digits in any batch."""
+WORTH_COMPILING = 3e8
+"""A single call takes the tables only if they save this much, or two thirds of the time. They compile for seconds."""
 # What is done at a node: going down from it, turning from its player's presence to its absence, and closing that.
 _VISIT, _TURN, _CLOSE = range(3)
 
@@ -35,22 +36,36 @@ class InterventionalTreeShap:
     def __init__(self, forest: Forest, index: Index, background: Floats, weights: Floats) -> None:
         self._forest, self._background, self._weights = forest, background, weights
         self._leaf_weights = leaf_weights(index, forest.n_slots)
-        self._walking = walking_time(forest.nodes, len(weights), np.ones((2, forest.depth + 1)))
+        self._walking = walking_time(forest, len(weights))
+        self._is_kept = False
         count = partial(count_background, forest, background, weights)
         self._tables = PatternTables(forest, index, len(weights), count) if forest.n_slots <= MOST_SLOTS else None
-        if self._tables and not self._tables.tabulate():
+
+    def count_ahead(self) -> None:
+        self._is_kept = True
+        if self._tables:
             self._tables.count_ahead(self._walking + WORTH_WALKING)
 
+    def time(self, n_rows: int) -> float:
+        """In rough nanoseconds."""
+        return min(self._time_of_tables(n_rows), n_rows * self._walking)
+
+    def _time_of_tables(self, n_rows: int) -> float:
+        if not self._tables:
+            return np.inf
+        time = self._tables.time(n_rows) + n_rows * self._forest.values.size
+        return time - WORTH_WALKING if self._is_kept else time + min(2 * time, WORTH_COMPILING)
+
     def tasks(self, n_rows: int) -> list[TreeTask]:
-        if self._tables and self._tables.time(n_rows) < n_rows * self._walking + WORTH_WALKING:
+        if self._tables and self._time_of_tables(n_rows) < n_rows * self._walking:
             return self._tables.tasks()
         roots = self._forest.roots
         return [partial(self._walk, roots[first:last]) for first, last in pairwise(task_edges(np.diff(roots)))]
 
     def _walk(self, roots: Ints, columns: Floats, out: Floats) -> None:
         forest, others = self._forest, (self._leaf_weights, self._background, self._weights)
-        for root in roots:
-            walk(forest.nodes, forest.codes, root, forest.depth, forest.values, *others, columns, out)
+        work = _WalkScratch.of(forest.depth, len(self._weights), forest.values.shape[1])
+        _walk(forest.nodes, forest.codes, roots, forest.values, *others, columns, out, work)
 
 
 def count_background(forest: Forest, background: Floats, weights: Floats, span: Span, patterns: Patterns) -> int:
@@ -59,38 +74,47 @@ def count_background(forest: Forest, background: Floats, weights: Floats, span: 
     return count_patterns(forest.nodes, forest.codes, span, background, weights, patterns, work, totals)
 
 
-@compiled()
-def walk(
+class _WalkScratch(NamedTuple):
+    pool: Any  # lists of background rows: a line for all of them, and then one for each depth
+    waiting: Ints  # a stack of (task, node, start and stop of a list)
+    is_absent: Any  # (slots,): whether it is in A
+    has_parted: Any  # (slots, background rows): whether it is in P
+    n_present: Any  # (background rows,): |P|
+    # Running sums over the leaves so far, so that a branch's part is the difference between its end and its start.
+    gained: Floats  # (outputs of one tree, background rows)
+    lost: Floats
+
+    @classmethod
+    def of(cls, depth: int, n_others: int, width: int) -> "_WalkScratch":
+        pool, waiting = np.arange((depth + 1) * n_others + 1, dtype=np.uint32), np.empty((depth + 1, 4), np.intp)
+        flags = np.zeros(depth, np.uint8), np.zeros((depth, n_others), np.uint8), np.zeros(n_others, np.uint32)
+        return cls(pool, waiting, *flags, np.empty((width, n_others)), np.empty(width))
+
+
+@kernel
+def _walk(
     nodes: Nodes,
     codes: Codes,
-    root: int,
-    depth: int,
+    roots: Ints,
     values: Floats,
     leaf_weights: LeafWeights,
     background: Floats,
     weights: Floats,
     columns: Floats,
     out: Floats,
+    work: _WalkScratch,
 ) -> None:
-    """Add one tree's values to `out`, (players, outputs, rows), a row at a time.
+    """Add some trees' values to `out`, (players, outputs, rows), for one tree and row at a time.
 
     One pass down the tree carries the background rows that can reach the node in some mix with the row. At a split,
     some of them part from the row. With the player present, all go on the row's way. With it absent, those few go their
     own. At a leaf, `n_absent` is |A| and `n_present` is each background row's |P|.
     """
     present, absent = leaf_weights
-    n_others, width = len(weights), values.shape[1]
-    # `waiting` is a stack of (task, node, start and stop of a list).
-    # Lists of background rows are ranges of `pool`, which has a line for all of them and then one for each depth.
-    pool, waiting = np.empty((depth + 1) * n_others + 1, np.uint32), np.empty((depth + 1, 4), np.intp)
-    is_absent, n_absent = np.zeros(depth, np.uint8), 0
-    has_parted, n_present = np.zeros((depth, n_others), np.uint8), np.zeros(n_others, np.uint32)
-    # Running sums over the leaves so far, so that a branch's part is the difference between its end and its start.
-    gained, lost = np.empty((width, n_others)), np.empty(width)
-    for other in range(n_others):
-        pool[other] = other
-
-    for row in range(columns.shape[1]):
+    pool, waiting, is_absent, has_parted, n_present, gained, lost = work
+    n_others, n_rows, width, n_absent = len(weights), columns.shape[1], values.shape[1], 0
+    for turn in range(len(roots) * n_rows):
+        root, row = roots[turn // n_rows], turn % n_rows
         for k in range(width):
             lost[k] = 0
             for other in range(n_others):
@@ -168,20 +192,8 @@ def _push(waiting: Ints, count: int, task: int, node: int, start: int, stop: int
     return count + 1
 
 
-@kernel
-def walking_time(nodes: Nodes, n_others: int, by_depth: Floats) -> float:
-    """Rough nanoseconds for one row, were all rows drawn like the training data and the players independent.
-
-    `by_depth` is scratch: two lines of ones.
-    """
-    share, chance, total = by_depth[0], by_depth[1], 0.0
-    for i in range(len(nodes)):
-        node = nodes[i]
-        if node.parent >= 0:
-            # A pair comes to a node if at least one of its two rows meets each player's conditions.
-            was = share[nodes[node.parent].previous + 1]
-            share[node.depth] = was * node.share
-            chance[node.depth] = chance[node.depth - 1] * node.share * (2 - was * node.share) / (2 - was)
-        n_pairs = n_others * chance[node.depth]
-        total += 5 * n_pairs + 50 * n_pairs / (1 + n_pairs)
-    return total
+def walking_time(forest: Forest, n_others: int) -> float:
+    """Rough nanoseconds for one row: so many for each pair at a node, and so many for each node that any reaches."""
+    step = 1 + 2 * (len(forest.nodes) >> 16)  # A sample of a large forest's nodes will do.
+    n_pairs = n_others * forest.nodes["chance"][::step]
+    return step * float((5 * n_pairs + 50 * n_pairs / (1 + n_pairs)).sum())

@@ -13,17 +13,15 @@ over the leaves and the background as for values: pattern tables, and a walk tha
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from shapband.core.estimand import PairIndex
 from shapband.exact.forest import Codes, Forest, Nodes, TreeTask, goes_right, kernel, subroutine
 from shapband.exact.interventional import WORTH_WALKING, count_background, walking_time
-from shapband.exact.pair_lines import TILE, PairLines, line_of
+from shapband.exact.pair_lines import PairLines, line_of
 from shapband.exact.pattern_tables import PatternCounts
 from shapband.exact.patterns import (
     LANES,
@@ -40,7 +38,7 @@ from shapband.exact.patterns import (
     next_leaf,
     record_length,
 )
-from shapband.exact.vectors import count_bits
+from shapband.exact.vectors import TILE, add_tile, count_bits
 from shapband.support.arrays import Floats, Ints, aligned_empty
 from shapband.support.compiling import compiled
 
@@ -65,7 +63,7 @@ class InterventionalPairs:
     def __init__(self, forest: Forest, index: PairIndex, lines: PairLines, background: Floats, weights: Floats) -> None:
         self._forest, self._lines, self._background, self._weights = forest, lines, background, weights
         self._leaf_weights = leaf_pair_weights(index, forest.n_slots)
-        self._walking = _WALK_RATIO * walking_time(forest.nodes, len(weights), np.ones((2, forest.depth + 1)))
+        self._walking = _WALK_RATIO * walking_time(forest, len(weights))
         self._tables = None
         if forest.n_slots <= MOST_SLOTS:
             self._tables = PatternCounts(forest, len(weights), partial(count_background, forest, background, weights))
@@ -183,7 +181,7 @@ def _look_up(
         for lane in range(0, n_met * width, TILE):
             tile, its_targets = by_key[lane * n_keys :], targets[lane:]
             for row in range(0, n_rows, TILE):
-                _add_tile(tile, key_of, row, its_targets, out)
+                add_tile(tile, TILE, key_of, row, its_targets, out)
 
 
 @subroutine
@@ -196,40 +194,6 @@ def _open_lane(lane: int, line: int, output: int, n_keys: int, by_key: Floats, t
         for other in range(lane, lane + TILE):
             targets[other] = (n_lines - 1) * n_outputs * length
     targets[lane] = (line * n_outputs + output) * length
-
-
-@intrinsic
-def _add_tile(_: Any, tile: Any, key_of: Any, row: Any, targets: Any, out: Any) -> Any:
-    """out[targets[lane] + row + r] += tile[key_of[row + r] * TILE + lane], for TILE lanes and TILE rows r.
-
-    It loads a vector for each row, transposes them in registers, and adds a vector to each line. Interleaving the two
-    halves of the list log2(TILE) times is that transposition. Plain loops take over twice as long.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        tile, key_of, row, targets, out = (
-            context.make_array(kind)(context, builder, given).data if isinstance(kind, types.Array) else given
-            for kind, given in zip(signature.args, arguments, strict=True)
-        )
-
-        def number(array: Any, start: Any, offset: int) -> Any:
-            return builder.load(builder.gep(array, [builder.add(start, row.type(offset))]))
-
-        def address(array: Any, start: Any) -> Any:
-            return builder.bitcast(builder.gep(array, [start]), ir.VectorType(ir.DoubleType(), TILE).as_pointer())
-
-        starts = [builder.mul(number(key_of, row, r), row.type(TILE)) for r in range(TILE)]
-        vectors = [builder.load(address(tile, start), align=8) for start in starts]
-        halves = np.arange(2 * TILE).reshape(2, TILE).T.reshape(2, TILE).tolist()
-        orders = [ir.VectorType(ir.IntType(32), TILE)(half) for half in halves]
-        for _ in range(TILE.bit_length() - 1):
-            couples = zip(vectors[: TILE // 2], vectors[TILE // 2 :], strict=True)
-            vectors = [builder.shuffle_vector(*couple, order) for couple in couples for order in orders]
-        for lane, vector in enumerate(vectors):
-            target = address(out, builder.add(number(targets, row.type(0), lane), row))
-            builder.store(builder.fadd(builder.load(target, align=8), vector), target, align=8)
-
-    return types.void(tile, key_of, types.intp, targets, out), generate
 
 
 @register_jitable(_nrt=False, no_cfunc_wrapper=True, fastmath={"reassoc"})

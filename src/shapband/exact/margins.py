@@ -7,6 +7,7 @@ import numpy as np
 from shapband.adapters.links import Link, split_into_terms
 from shapband.adapters.predictor import fork_safe
 from shapband.adapters.structure import CombinedTrees, Composite, Linear, NotUnderstood
+from shapband.adapters.tables import as_table
 from shapband.exact.forest import kernel
 from shapband.exact.reading import ExactProblem, Reading
 from shapband.support.arrays import Bits, Floats, Ints, Masks, Steps, unpack
@@ -58,7 +59,7 @@ class MarginModel:
     @fork_safe
     def __call__(self, rows: Any) -> "RowMargins":
         """Raises NotUnderstood if the model as it was read disagrees with `predict` on these native rows."""
-        own = self.reading.encode(rows)
+        own = self.reading.encode(as_table(rows, "X"))
         self.reading.check(own, self.reading.margins(own.encoded), "rows")
         return RowMargins(self, own.encoded)
 

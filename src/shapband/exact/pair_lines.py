@@ -8,10 +8,6 @@ import numpy as np
 from shapband.exact.forest import Forest, Nodes, kernel, subroutine
 from shapband.support.arrays import Ints, Masks
 
-TILE = 8
-"""Rows, and lines, that are added to at once. An array of (lines, outputs, rows) has one spare line, and its rows are
-padded to a multiple of this."""
-
 
 class PairLines(NamedTuple):
     """The pairs in lexical order, as a sparse upper triangle. A pair's line in the output is its place here."""

@@ -18,7 +18,7 @@ difference of a pair is R(t) L[i] L[j], and each pair index is the mean of that 
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,7 @@ from shapband.core.estimand import PairIndex
 from shapband.core.index import Index, log_choose
 from shapband.exact.forest import Codes, Forest, Nodes, TreeTask, decide, kernel, subroutine, task_edges
 from shapband.exact.pair_lines import PairLines, line_of
-from shapband.exact.pattern_tables import PatternTables
-from shapband.exact.patterns import MOST_TABLED_BITS, Patterns, Span, finish_record, record_length
 from shapband.support.arrays import Floats, Ints
-from shapband.support.compiling import compiled
 
 BLOCK = 256
 """Rows that go through a tree together. Their working arrays stay in the cache."""
@@ -38,18 +35,18 @@ BLOCK = 256
 
 class PathDependentTreeShap:
     def __init__(self, forest: Forest, index: Index) -> None:
-        # This game is also that of a background whose players fail independently, so shallow trees can be tabulated.
-        is_shallow = forest.n_slots <= MOST_TABLED_BITS
-        tables = PatternTables(forest, index, 1 << forest.n_slots, partial(_count, forest)) if is_shallow else None
-        if tables and tables.tabulate():
-            self._tasks = tables.tasks()
-        else:
-            rule = quadrature(index, max(1, min(forest.n_slots, len(index.weights))))
-            edges = forest.roots[task_edges(np.diff(forest.roots))].tolist()
-            self._tasks = [partial(_in_blocks, forest, rule, None, start, stop) for start, stop in pairwise(edges)]
+        self._forest, self._rule = forest, quadrature(index, max(1, min(forest.n_slots, len(index.weights))))
+
+    def count_ahead(self) -> None:
+        """There is no background to count."""
+
+    def time(self, n_rows: int) -> float:
+        """In rough nanoseconds."""
+        return self._forest.values.size * len(self._rule[0]) * (30 + 0.7 * n_rows)
 
     def tasks(self, n_rows: int) -> list[TreeTask]:
-        return self._tasks
+        edges = self._forest.roots[task_edges(np.diff(self._forest.roots))].tolist()
+        return [partial(_in_blocks, self._forest, self._rule, None, start, stop) for start, stop in pairwise(edges)]
 
 
 class PathDependentPairs:
@@ -58,10 +55,6 @@ class PathDependentPairs:
 
     def task(self, n_rows: int) -> TreeTask:
         return self._task
-
-
-def _count(forest: Forest, span: Span, patterns: Patterns) -> int:
-    return _cover_patterns(forest.nodes, span.start, patterns, np.empty(MOST_TABLED_BITS))
 
 
 def _in_blocks(
@@ -75,7 +68,8 @@ def _in_blocks(
 ) -> None:
     for first in range(0, columns.shape[1], BLOCK):
         block, part = columns[:, first : first + BLOCK].copy(), out[..., first : first + BLOCK].copy()
-        integrate(forest.nodes, forest.codes, start, stop, forest.depth, forest.values, *rule, lines, block, part)
+        work = _LevelScratch.of(forest.depth + 1, forest.values.shape[1], len(rule[0]), block.shape[1])
+        _integrate(forest.nodes, forest.codes, start, stop, forest.values, *rule, lines, block, part, work)
         out[..., first : first + BLOCK] = part
 
 
@@ -100,32 +94,47 @@ def _pick(before: int, now: int, still: float, newly: float, already: float) -> 
     return still if now else newly if before else already
 
 
-@compiled(error_model="numpy")
-def integrate(
+class _LevelScratch(NamedTuple):
+    """By level, but for the last two. `meets` and `share` are the o and z of the player of the split above a level."""
+
+    meets: Any  # (levels, rows)
+    share: Floats
+    path: Ints
+    went: Any  # (levels, rows): whether each row went right
+    reach: Floats  # (levels, points, rows): R(t) so far
+    below: Floats  # (levels, outputs, points, rows): the sum of value * R(t) over the leaves below
+    integrands: Floats  # as `below`, for pairs: what the two sides of the split above give its player
+    failed: Floats  # (outputs, rows)
+    sums: Floats  # (rows,)
+
+    @classmethod
+    def of(cls, n_levels: int, width: int, n_points: int, n_rows: int) -> "_LevelScratch":
+        meets, went = np.ones((2, n_levels, n_rows), np.uint8)
+        way = meets, np.ones(n_levels), np.empty(n_levels, np.intp), went, np.ones((n_levels, n_points, n_rows))
+        shape = n_levels, width, n_points, n_rows
+        return cls(*way, np.empty(shape), np.zeros(shape), np.empty((width, n_rows)), np.empty(n_rows))
+
+
+@kernel
+def _integrate(
     nodes: Nodes,
     codes: Codes,
     start: int,
     stop: int,
-    depth: int,
     values: Floats,
     chances: Floats,
     weights: Floats,
     lines: PairLines | None,
     columns: Floats,
     out: Floats,
+    work: _LevelScratch,
 ) -> None:
     """Add the values of the trees from `start` to `stop` to `out`, (players, outputs, rows).
 
     Given `lines`, add the interactions of those pairs instead, to (lines, outputs, rows).
     """
     n_rows, width, n_points = columns.shape[1], values.shape[1], len(chances)
-    # By level. `meets` and `share` are the o and z of the player of the split above the level.
-    meets, share, path = np.ones((depth + 1, n_rows), np.uint8), np.ones(depth + 1), np.empty(depth + 1, np.intp)
-    went = np.empty((depth + 1, n_rows), np.uint8)
-    reach, below = np.ones((depth + 1, n_points, n_rows)), np.empty((depth + 1, width, n_points, n_rows))
-    # For pairs: what the two sides of the split above each level give its player, at each point.
-    integrands = np.zeros((0 if lines is None else depth + 1, width, n_points, n_rows))
-    failed, sums = np.empty((width, n_rows)), np.empty(n_rows)
+    meets, share, path, went, reach, below, integrands, failed, sums = work
     i, level = start, 0
     while i < stop or level > 0:
         if i < stop and nodes[i].depth > level:
@@ -237,32 +246,3 @@ def cover_reach(nodes: Nodes, reach: Floats) -> None:
     for i in range(len(nodes)):
         parent = nodes[i].parent
         reach[i] = 1.0 if parent < 0 else reach[parent] * (nodes[i].share if nodes[parent].player >= 0 else 1.0)
-
-
-@kernel
-def _cover_patterns(nodes: Nodes, i: int, patterns: Patterns, meeting: Floats) -> int:
-    """What `count_patterns` would list for the leaves from node `i` on, had each slot's failure its own chance."""
-    records, shares, counts = patterns
-    place = first = np.intp(0)
-    for leaf in range(len(counts)):
-        while nodes[i].right >= 0:
-            i += 1
-        n_slots, node = np.intp(nodes[i].n_slots), i
-        for slot in range(n_slots):
-            meeting[slot] = 1
-        while nodes[node].parent >= 0:
-            split = nodes[nodes[node].parent]
-            meeting[split.slot] *= nodes[node].share if split.player >= 0 else 1.0
-            node = nodes[node].parent
-        records[place], shares[first], count = 0, 1.0, np.intp(1)
-        for slot in range(n_slots):
-            if meeting[slot] != 1:
-                for k in range(count):
-                    records[place + count + k] = records[place + k] | 1 << slot
-                    shares[first + count + k] = shares[first + k] * (1 - meeting[slot])
-                    shares[first + k] *= meeting[slot]
-                count *= 2
-        finish_record(records[place:], count, n_slots)
-        counts[leaf] = count
-        place, first, i = place + record_length(count, n_slots), first + count, i + 1
-    return int(place)

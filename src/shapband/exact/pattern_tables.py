@@ -17,7 +17,6 @@ from shapband.exact.forest import (
 )
 from shapband.exact.patterns import (
     MOST_SPLITS,
-    MOST_TABLED_BITS,
     Patterns,
     Span,
     bundle,
@@ -33,8 +32,6 @@ from shapband.support.threads import in_threads
 MOST_KEPT = 1 << 24
 """Background patterns, of about 18 bytes each, that are kept from call to call. Others are counted again."""
 MOST_IN_SPAN = 1 << 21
-MOST_TABLED = 1 << 24
-"""Numbers in the tables of every possible key, which are made for shallow trees only."""
 WORTH_PREPARING = 5e8
 """Work that takes longer is put off until some rows need it."""
 
@@ -75,7 +72,6 @@ class PatternCounts:
         tops, is_leaf = np.flatnonzero(nodes["n_bits"] >= 0), nodes["right"] < 0
         most = np.minimum(1 << nodes["n_slots"].astype(np.intp), self._n_others) * is_leaf
         most, n_leaves = np.add.reduceat(most, tops), np.add.reduceat(is_leaf, tops, dtype=np.intp)
-        table_sizes = nodes["n_bits"][tops] * 2.0 ** nodes["n_bits"][tops] * self._forest.values.shape[1]
         return [
             Span(
                 int(roots[np.searchsorted(roots, tops[first], "right") - 1]),
@@ -83,7 +79,6 @@ class PatternCounts:
                 int(tops[last - 1]) + 1,
                 int(n_leaves[first:last].sum()),
                 int(most[first:last].sum()),
-                float(table_sizes[first:last].sum()),
             )
             for first, last in pairwise(task_edges(most, MOST_IN_SPAN))
         ]
@@ -110,33 +105,13 @@ class PatternTables(PatternCounts):
     def __init__(self, forest: Forest, index: Index, n_others: int, count: Callable[[Span, Patterns], int]) -> None:
         super().__init__(forest, n_others, count)
         self._leaf_weights = leaf_weights(index, forest.n_slots)
-        self._tables: dict[Span, Floats] = {}
-
-    def tabulate(self) -> bool:
-        """Work out every possible key, if that is cheap, and say whether it was."""
-        if self._forest.n_slots > MOST_TABLED_BITS or self.time(1 << MOST_TABLED_BITS) >= 2 * WORTH_PREPARING:
-            return False
-        is_small = sum(span.table_size for span in self.spans) <= MOST_TABLED
-        if is_small and self._forest.nodes["n_bits"].max() <= MOST_TABLED_BITS:
-            list(in_threads(self._tabulate, self.spans))
-        return bool(self._tables)
-
-    def time(self, n_rows: int) -> float:
-        return 0 if self._tables else super().time(n_rows)
 
     def tasks(self) -> list[TreeTask]:
         return [partial(self._look_up, span) for span in self.spans]
 
-    def _tabulate(self, span: Span) -> None:
-        self._tables[span] = np.zeros(int(span.table_size) + 1)
-        self._look_up(span, np.empty((self._forest.n_columns, 0)), np.empty((0, 0, 0)))
-        # The tables now say all that the patterns did.
-        self._kept[span] = Patterns(np.empty(0, np.intp), np.empty(0), np.empty(0, np.intp))
-
     def _look_up(self, span: Span, columns: Floats, out: Floats) -> None:
-        forest, patterns = self._forest, self.patterns(span)
-        n_keys, tables = columns.shape[1] or 1 << MOST_TABLED_BITS, self._tables.get(span, np.empty(0))
-        work = key_scratch(n_keys, forest.depth)
-        credit_work = credit_scratch(n_keys, forest.depth, forest.values.shape[1], patterns.counts)
-        nodes, codes, values = forest.nodes, forest.codes, forest.values
-        look_up(nodes, codes, span, values, self._leaf_weights, patterns, tables, columns, out, work, credit_work)
+        forest, patterns, n_rows = self._forest, self.patterns(span), columns.shape[1]
+        work = key_scratch(n_rows, forest.depth)
+        credit_work = credit_scratch(n_rows, forest.depth, forest.values.shape[1], patterns.counts)
+        trees = forest.nodes, forest.codes, span, forest.values
+        look_up(*trees, self._leaf_weights, patterns, columns, out, work, credit_work)

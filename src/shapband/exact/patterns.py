@@ -23,7 +23,6 @@ MOST_SPLITS = 12
 """Distinct splits in a bundle."""
 MOST_SLOTS = 62 - MOST_SPLITS
 """What a key leaves for the players on one path."""
-MOST_TABLED_BITS = 12
 LANES = 16
 """Lists are padded to a multiple of this, so that a vectorised sum has no remainder."""
 _HASH_MULTIPLIER = 0x2545F4914F6CDD1D
@@ -57,7 +56,6 @@ class Span(NamedTuple):
     stop: int
     n_leaves: int
     most_patterns: int
-    table_size: float
 
 
 class Patterns(NamedTuple):
@@ -91,7 +89,7 @@ class CreditScratch(NamedTuple):
     """What `look_up` needs beyond that."""
 
     gains: Floats  # (slots, patterns), flattened: one leaf's values
-    passing: Floats  # (bits, outputs, keys), flattened: one bundle's values, where no table holds them
+    by_key: Floats  # (bits, outputs, keys), flattened: one bundle's values
     able: Ints  # the background's patterns that can reach the leaf with one pattern of a row
     amounts: Floats  # what each of those gives to every slot that it needs present
 
@@ -323,37 +321,26 @@ def look_up(
     values: Floats,
     leaf_weights: LeafWeights,
     patterns: Patterns,
-    tables: Floats,
     columns: Floats,
     out: Floats,
     work: KeyScratch,
     credit_work: CreditScratch,
 ) -> None:
-    """Add the values of a span's bundles to `out`, (players, outputs, rows), given what `count_patterns` listed.
-
-    If `tables` is not empty, it holds what every possible key stands for. A call with no rows fills it.
-    """
+    """Add the values of a span's bundles to `out`, (players, outputs, rows), given what `count_patterns` listed."""
     n_rows, width, start, stop = columns.shape[1], values.shape[1], span.start, span.stop
     records, shares, counts = patterns
     trail, right, inner, keys, key_of, found, found_of, table, owners, bits = work
-    gains, passing, able, amounts = credit_work
-    place = first = n_leaves = cell = np.intp(0)
+    gains, by_key, able, amounts = credit_work
+    place = first = n_leaves = np.intp(0)
     i = span.root
     while True:
         top = next_bundle(nodes, codes, columns, i, start, stop, trail, right, owners)
         if top == stop:
             break
         n_bits = np.intp(nodes[top].n_bits)
-        if len(tables):
-            n_keys, places, by_key = 1 << n_bits, trail[-1], tables[cell:]
-            cell += n_bits * width * n_keys
-            for key in range(0 if n_rows else n_keys):
-                keys[key] = key
-        else:
-            n_keys, places, by_key = distinct(trail[-1], n_rows, n_bits, key_of, keys, table), key_of, passing
-            for k in range(n_bits * width * n_keys):
-                by_key[k] = 0
-        i = nodes[top].end if len(tables) and n_rows else top
+        n_keys, i = distinct(trail[-1], n_rows, n_bits, key_of, keys, table), top
+        for k in range(n_bits * width * n_keys):
+            by_key[k] = 0
         while i < nodes[top].end:
             i = next_leaf(nodes, top, i, keys, n_keys, inner, bits)
             n_slots, count = np.intp(nodes[i].n_slots), counts[n_leaves]
@@ -365,9 +352,9 @@ def look_up(
                     line = (bits[slot] * width + k) * n_keys
                     gather(gains[slot * n_found :], found_of, values[i, k], by_key[line : line + n_keys])
             place, first, n_leaves, i = place + record_length(count, n_slots), first + count, n_leaves + 1, i + 1
-        for bit in range(n_bits if n_rows else 0):
+        for bit in range(n_bits):
             for k in range(width if owners[bit] >= 0 else 0):
-                gather(by_key[(bit * width + k) * n_keys :], places, 1.0, out[owners[bit], nodes[top].output + k])
+                gather(by_key[(bit * width + k) * n_keys :], key_of, 1.0, out[owners[bit], nodes[top].output + k])
 
 
 @subroutine

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shapband.adapters.links import Affine
 from shapband.adapters.pipelines import trace_players, transform
 from shapband.adapters.structure import (
     CombinedTrees,
@@ -18,7 +19,7 @@ from shapband.adapters.structure import (
     NotUnderstood,
     is_sparse,
 )
-from shapband.adapters.tables import Table, align, as_table
+from shapband.adapters.tables import Table, align
 from shapband.core.estimand import PairTerms
 from shapband.core.index import Index
 from shapband.support.arrays import Floats, Ints, pack
@@ -43,10 +44,12 @@ class ExactProblem:
     index: Index
     players: Ints
     """Each input column's player, or -1 for a column that keeps the row's value and gets no credit."""
-    background: Any | None
-    """In a native container and the model's column order. None asks for the `tree_path` imputation."""
+    background: Table | None
+    """In the model's container and column order. None asks for the `tree_path` imputation."""
     weights: Floats | None
     """Of the background's rows, summing to 1."""
+    starts: Floats | None = None
+    """What `predict` has just given for the background, if that is known."""
     log_odds: bool = False
     """Whether the margin is the log-odds of the model's probabilities, for want of a score of its own."""
     gives_probabilities: bool = False
@@ -59,6 +62,9 @@ class EncodedRows(NamedTuple):
     table: Table
     encoded: list[Any]
     """For each part, the numbers of the features that it uses."""
+
+    def take(self, rows: Ints) -> "EncodedRows":
+        return EncodedRows(self.table.take(rows), [part[rows] for part in self.encoded])
 
 
 class ReadPart:
@@ -118,38 +124,37 @@ class Reading:
         self._link, self._outputs = composite.link, outputs
         self._predict, self._players, self._n_players = problem.predict, problem.players, len(problem.index.weights)
         self._rounding = max(1e-12, *(16 * part.model.rounding for part in composite.parts))
-        table = None if problem.background is None else as_table(problem.background, "background")
+        table = problem.background
         firsts = np.cumsum([0, *(len(part.model.offset) for part in composite.parts)]).tolist()
         columns = table.columns if table else None
         self.parts = [ReadPart(problem, *each, columns) for each in zip(composite.parts, firsts, strict=False)]
 
-        background, n_rows = table and self.encode(problem.background), len(table or ())
+        background, n_rows = table and self.encode(table), len(table or ())
         self.weights = np.ones(n_rows) / n_rows if problem.weights is None else np.array(problem.weights)
         for at, part in enumerate(self.parts):
             part.prepare(composite.parts[at], problem.index, background and background.encoded[at], self.weights)
         self._others = None
         if background:
-            sample = np.unique(np.linspace(0, n_rows - 1, MOST_MIXES).astype(np.intp))
-            self._others = EncodedRows(background.table.take(sample), [rows[sample] for rows in background.encoded])
+            self._others = background.take(np.unique(np.linspace(0, n_rows - 1, MOST_MIXES).astype(np.intp)))
             self.starts = np.hstack([part.algorithm.starts for part in self.parts])
-            self.check(background, self.starts, "rows of the background")
+            self.check(background, self.starts, "rows of the background", problem.starts)
 
-    def encode(self, rows: Any) -> EncodedRows:
-        table = as_table(rows, "X")
+    def encode(self, table: Table) -> EncodedRows:
         native = table.native()
         try:
-            return EncodedRows(
-                table, [part.encoder(transform(part.steps, native), part.features) for part in self.parts]
-            )
+            # A step may write over its input, so each part with steps gets its own copy.
+            each = (transform(part.steps, table.native()) if part.steps else native for part in self.parts)
+            encoded = [part.encoder(rows, part.features) for part, rows in zip(self.parts, each, strict=True)]
         except (IndexError, TypeError, ValueError) as error:
             self._predict(native)  # If the rows are at fault, the model says so best.
             raise NotUnderstood(f"its input could not be turned into numbers ({error})") from error
+        return EncodedRows(table, encoded)
 
     def margins(self, encoded: list[Any]) -> Floats:
         return np.hstack([part.algorithm.predict(rows) for part, rows in zip(self.parts, encoded, strict=True)])
 
-    def check(self, own: EncodedRows, margins: Floats, what: str) -> None:
-        """One call of the model, on the rows and on some mixes. Raises NotUnderstood if it disagrees.
+    def check(self, own: EncodedRows, margins: Floats, what: str, answers: Floats | None = None) -> None:
+        """Raises NotUnderstood if the model disagrees on the rows, whose `answers` may be known, or on some mixes.
 
         Mixes reach leaves that neither rows nor background do, and show up a step that mixes columns after all.
         """
@@ -162,14 +167,24 @@ class Reading:
 
         n_others = min(len(others.table), BACKGROUND_CHECKS) if self._others else 0
         alone = np.linspace(0, len(others.table) - 1, n_others).astype(np.intp)
-        first, second = np.r_[first, np.zeros_like(alone)], np.r_[second, alone]
+        first, second = np.append(first, np.zeros_like(alone)), np.append(second, alone)
         present = np.vstack([present, np.zeros((n_others, self._n_players + 1), bool)])
 
+        if answers is None and n_rows > MOST_MIXES:
+            answers = self._predict(own.table.native())
+        if answers is not None:
+            self._compare(own.encoded, margins, answers, what)
+            if not len(present):
+                return
+            own, first, n_rows = own.take(first), np.arange(len(first)), 0
+
+        # A few rows share one call of the model with the mixes.
         mine, theirs = align(own.table, others.table, ("X", "background"))
-        whole = pack(np.ones((1, len(self._players)), bool)).repeat(n_rows, axis=0)
-        asked = np.r_[np.arange(n_rows), first], np.r_[np.zeros(n_rows, np.intp), second]
-        answers = self._predict(mine.mixer(theirs)(*asked, np.vstack([whole, pack(present[:, self._players])])))
-        self._compare(own.encoded, margins, answers[:n_rows], what)
+        asked = np.append(np.arange(n_rows), first), np.append(np.zeros(n_rows, np.intp), second)
+        taken = np.vstack([np.ones((n_rows, len(self._players)), bool), present[:, self._players]])
+        answers = self._predict(mine.mixer(theirs)(*asked, pack(taken)))
+        if n_rows:
+            self._compare(own.encoded, margins, answers[:n_rows], what)
         if len(present):
             each = zip(self.parts, own.encoded, others.encoded, strict=True)
             mixes = [_mix(present[:, part.owners], rows[first], other[second]) for part, rows, other in each]
@@ -179,19 +194,26 @@ class Reading:
         """The outputs may differ by their own rounding, and by what the link makes of the margins' rounding."""
         outputs = self._link(margins)
         ours, slack = outputs[:, self._outputs], self._rounding * np.abs(outputs).max(axis=1, keepdims=True)
-        if (np.abs(ours - theirs) <= slack).all():
+        doubtful = np.flatnonzero(~(np.abs(ours - theirs) <= slack).all(axis=1))
+        if not len(doubtful):
             return
+        margins, ours, theirs, slack = (array[doubtful] for array in (margins, ours, theirs, slack))
+        tolerances = np.empty(margins.shape)
         for part, rows in zip(self.parts, encoded, strict=True):
-            for margin, tolerance in enumerate(np.atleast_2d(part.algorithm.tolerance(rows)).T, part.margins.start):
-                shift = tolerance[:, None] * (np.arange(margins.shape[1]) == margin)
-                moves = [np.abs(self._link(margins + sign * shift)[:, self._outputs] - ours) for sign in (-1, 1)]
+            tolerances[:, part.margins] = part.algorithm.tolerance(rows[doubtful])
+        if isinstance(link := self._link, Affine):
+            slack = slack + (tolerances if link.is_identity else tolerances @ np.abs(link.slopes))[:, self._outputs]
+        else:
+            for margin in range(margins.shape[1]):
+                shift = tolerances * (np.arange(margins.shape[1]) == margin)
+                moves = [np.abs(link(margins + sign * shift)[:, self._outputs] - ours) for sign in (-1, 1)]
                 slack = slack + np.fmax(*moves)
         is_close = np.abs(ours - theirs) <= slack
         if not is_close.all():
             row, output = np.argwhere(~is_close)[0]
             raise NotUnderstood(
                 f"as it was read, it disagrees with its own predictions on {(~is_close).any(axis=1).sum()} of "
-                f"{len(ours)} {what}: {ours[row, output]:.9g} against {theirs[row, output]:.9g}, for one"
+                f"{len(outputs)} {what}: {ours[row, output]:.9g} against {theirs[row, output]:.9g}, for one"
             )
 
 

@@ -20,9 +20,10 @@ from shapband.adapters.structure import (
     Linear,
     NotUnderstood,
 )
+from shapband.adapters.tables import Table
 from shapband.core.estimand import PairTerms
 from shapband.exact.reading import ExactProblem, Reading, ReadPart
-from shapband.support.arrays import Floats
+from shapband.support.arrays import Floats, Ints
 
 if TYPE_CHECKING:
     from shapband.exact.margins import MarginModel
@@ -105,7 +106,7 @@ class Solver:
         methods = {METHODS[type(part.model)] for part in parts if not isinstance(part.model, OffsetTerm)}
         self.method = methods.pop() if len(methods) == 1 else "sum"
         self._n_players = len(problem.index.weights)
-        parts, self._link = _needed(parts, Affine(link.slopes[:, problem.outputs], link.offset[problem.outputs]))
+        parts, self._link = _needed(parts, link, problem.outputs)
         self.reading = Reading(problem, Composite(parts, self._link), np.arange(len(problem.outputs)))
         self._n_pairs = len(problem.pairs or ())
         # A linear part is additive, so its pairs are zero.
@@ -115,18 +116,28 @@ class Solver:
             if problem.pairs and not isinstance(parts[at].model, Linear)
         }
 
+    def prepare_for_many(self) -> None:
+        """Do now what pays only over many calls."""
+        for part in self.reading.parts:
+            if tree_shap := getattr(part.algorithm, "tree_shap", None):
+                tree_shap.prepare_for_many()
+
     @fork_safe
-    def __call__(self, rows: Any) -> Solution:
+    def __call__(self, rows: Table) -> Solution:
         """Raises NotUnderstood if the model as it was read disagrees with `predict` on these rows."""
-        own = self.reading.encode(rows)
-        total, bases, predictions = np.zeros((len(own.table), self._n_players, len(self._link.offset))), [], []
-        for part, encoded in zip(self.reading.parts, own.encoded, strict=True):
+        own, parts = self.reading.encode(rows), self.reading.parts
+        is_bare = len(parts) == 1 and self._link.is_identity
+        total, bases, predictions = np.zeros((len(rows), self._n_players, len(self._link.offset))), [], []
+        for part, encoded in zip(parts, own.encoded, strict=True):
             values, base, prediction = part.algorithm.explain(encoded)
             for place, players in enumerate(part.shared, self._n_players):
                 values[:, players] += values[:, place, None] / len(players)
-            slopes = self._link.slopes[part.margins]
-            for margin, output in zip(*np.nonzero(slopes), strict=True):
-                total[..., output] += slopes[margin, output] * values[:, : self._n_players, margin]
+            values, slopes = values[:, : self._n_players], self._link.slopes[part.margins]
+            if is_bare:
+                total = values
+            else:
+                for margin, output in zip(*np.nonzero(slopes), strict=True):
+                    total[..., output] += slopes[margin, output] * values[..., margin]
             bases.append(base)
             predictions.append(prediction)
         self.reading.check(own, np.hstack(predictions), "rows")
@@ -179,8 +190,11 @@ class _PartPairs:
         return np.einsum("rpm,mo->rpo", found, self._slopes)
 
 
-def _needed(parts: list[Component], link: Affine) -> tuple[list[Component], Affine]:
-    """The same model without the margins that no output depends on. At least one is kept."""
+def _needed(parts: list[Component], link: Affine, outputs: Ints) -> tuple[list[Component], Affine]:
+    """The model for these outputs, without the margins that none depends on. At least one is kept."""
+    if link.is_identity and np.array_equal(outputs, np.arange(len(link.offset))):
+        return parts, link
+    link = Affine(link.slopes.take(outputs, axis=1), link.offset[outputs])
     is_used = np.asarray(link.slopes.any(axis=1))
     is_used[0] |= not is_used.any()
     by_part = np.split(is_used, np.cumsum([len(part.model.offset) for part in parts]))

@@ -7,8 +7,9 @@ import numpy as np
 from shapband.core.estimand import PairIndex
 from shapband.exact.forest import Forest, TreeTask, kernel
 from shapband.exact.interventional_pairs import InterventionalPairs
-from shapband.exact.pair_lines import TILE, PairLines, pruned
+from shapband.exact.pair_lines import PairLines, pruned
 from shapband.exact.path_dependent import PathDependentPairs
+from shapband.exact.vectors import TILE
 from shapband.support.arrays import Floats, Ints, aligned_zeros
 from shapband.support.threads import in_threads, thread_count
 
@@ -61,6 +62,7 @@ class TreePairs:
         return pairs
 
     def _fill(self, task: TreeTask, block: tuple[Floats, Floats]) -> None:
+        """`out` has one spare line, and its rows are padded to whole tiles."""
         encoded, pairs = block
         out = aligned_zeros((self._n_lines + 1, self._n_outputs, -(-len(encoded) // TILE) * TILE))
         task(np.require(encoded.T, requirements=["C", "W"]), out)

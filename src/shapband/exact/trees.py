@@ -1,26 +1,90 @@
 """A sum of trees, prepared for explaining: interventional TreeSHAP with a background, and path-dependent without."""
 
-import copy
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shapband.adapters.structure import Ensemble, NotUnderstood
 from shapband.core.estimand import PairTerms
 from shapband.core.index import Index
-from shapband.exact.forest import N_TASKS, Forest, TreeTask, descend
+from shapband.exact.forest import FEW_NANOSECONDS, N_TASKS, Forest, TreeTask, add_leaves, descend
+from shapband.exact.full_tables import FullTables, building_time
 from shapband.exact.interventional import InterventionalTreeShap
 from shapband.exact.pair_lines import places_among
 from shapband.exact.path_dependent import PathDependentTreeShap, cover_reach
-from shapband.exact.tree_pairs import TreePairs
-from shapband.exact.tree_walks import TreeWalks
 from shapband.support.arrays import Floats, Ints, Masks
 from shapband.support.threads import in_threads
 
+if TYPE_CHECKING:
+    from shapband.exact.tree_pairs import TreePairs
+    from shapband.exact.tree_walks import TreeWalks
+
 BLOCK_CELLS = 1 << 21
 """Rows are taken in blocks, so that no working array has many more numbers than this."""
-FEW_STEPS = 100_000
-"""Rows times nodes, below which starting threads costs more than it saves."""
+WORTH_TABULATING, MOST_TABULATING = 3e6, 1e9
+"""In nanoseconds. Full tables that take less are always made, and an explainer makes those that take up to a second."""
+_DESCENDING_ROWS = 256
+
+
+class TreeShap:
+    """The values of a forest's `players`, by whichever route is quickest for the rows at hand.
+
+    `shape` is that of a row's values, (all players, outputs). Each route is prepared when some rows first need it.
+    """
+
+    def __init__(
+        self,
+        forest: Forest,
+        players: Ints,
+        shape: tuple[int, int],
+        index: Index,
+        background: Floats | None,
+        weights: Floats,
+    ) -> None:
+        self._forest, self._players, self._shape = forest, players, shape
+        self._index, self._background, self._weights = index, background, weights
+        self._building = building_time(forest, len(weights))
+        self._always_tabulates = self._building < WORTH_TABULATING
+
+    @cached_property
+    def _full_tables(self) -> FullTables:
+        return FullTables(self._forest, self._shape[1], self._index, self._background, self._weights)
+
+    @cached_property
+    def _at_any_depth(self) -> InterventionalTreeShap | PathDependentTreeShap:
+        if self._background is None:
+            return PathDependentTreeShap(self._forest, self._index)
+        return InterventionalTreeShap(self._forest, self._index, _columns(self._background), self._weights)
+
+    def prepare_for_many(self) -> None:
+        """Do now what pays only over many calls."""
+        self._always_tabulates = self._building < MOST_TABULATING and self._full_tables.are_kept
+        if not self._always_tabulates:
+            self._at_any_depth.count_ahead()
+
+    def values(self, encoded: Floats) -> Floats:
+        n_rows = len(encoded)
+        values = np.zeros((n_rows, *self._shape))
+        tabulating = self._building + n_rows * self._forest.values.size / 4
+        if self._always_tabulates or tabulating < self._at_any_depth.time(n_rows):
+            self._full_tables.add_values(encoded, values, self._players)
+            return values
+        block = max(1, BLOCK_CELLS // (max(len(self._players), self._forest.depth, 1) * self._shape[1]))
+        for start in range(0, n_rows, block):
+            columns = _columns(encoded[start : start + block])
+            tasks = self._at_any_depth.tasks(columns.shape[1])
+            parts = in_threads(partial(self._run, columns), tasks, self._at_any_depth.time(n_rows) > FEW_NANOSECONDS)
+            total = next(parts)
+            for part in parts:
+                total += part
+            values[start : start + block, self._players] = total.transpose(2, 0, 1)
+        return values
+
+    def _run(self, columns: Floats, task: TreeTask) -> Floats:
+        out = np.zeros((len(self._players), self._shape[1], columns.shape[1]))
+        task(columns, out)
+        return out
 
 
 class TreeValues:
@@ -38,95 +102,84 @@ class TreeValues:
         background: Floats | None,
         weights: Floats,
     ) -> None:
-        self._offset, self._n_players, self._is_efficient = model.offset, n_players, index.name == "shapley"
+        self._offset, self._rounding, self._shape = model.offset, model.rounding, (n_players, len(model.offset))
+        self._index, self._background, self._weights = index, background, weights
         self._players = np.unique(owners[owners >= 0])
         self._forest = forest = Forest.of(
             model.trees, features, np.where(owners < 0, -1, np.searchsorted(self._players, owners))
         )
+        self.tree_shap = TreeShap(forest, self._players, self._shape, index, background, weights)
 
         # A base value sums the leaves that a row's fixed columns leave open, each by the chance of reaching it.
         any_fixed = (owners < 0).any()
-        self._is_fixed = forest.nodes["player"] < 0 if any_fixed else np.zeros(len(forest.nodes), bool)
-        self._index, self._background, self._weights = index, background, weights
         if background is None:
-            if any(tree.left[0] >= 0 and not tree.cover[0] > 0 for tree in model.trees):
+            if ((model.trees.left >= 0) & ~(model.trees.cover > 0))[model.trees.roots].any():
                 raise NotUnderstood("its trees do not record how much of the training data took each branch")
             reach = np.empty(len(forest.nodes))
             cover_reach(forest.nodes, reach)
             self._expected = forest.values * reach[:, None]
-            base = self._sum_leaves(self._expected, self._is_fixed, np.zeros((1, len(features))))[0]
+            base = self._offset + self._by_output(np.add.reduceat(self._expected, forest.roots[:-1]))
         else:
             self.starts = self.predict(background)
             base = weights @ self.starts
             if any_fixed:
-                reach = self._descend(forest.values, ~self._is_fixed, background, weights)[1]
+                reach = self._descend(forest.values, forest.nodes["player"] >= 0, background, weights)[1]
                 self._expected = forest.values * reach[:, None]
         self._base = None if any_fixed else base
-        self._tolerance = _tolerance(forest, model)
 
-    @cached_property
-    def _tree_shap(self) -> InterventionalTreeShap | PathDependentTreeShap:
-        """Put off, since a function of the trees needs it only for parts of the background."""
-        if self._background is None:
-            return PathDependentTreeShap(self._forest, self._index)
-        return InterventionalTreeShap(self._forest, self._index, _columns(self._background), self._weights)
-
-    def against(self, scenarios: Ints) -> "TreeValues":
-        """A copy whose `values` are against these rows of the background alone."""
+    def against(self, scenarios: Ints) -> TreeShap:
+        """For `values` against these rows of the background alone."""
         assert self._background is not None
-        part, weights = copy.copy(self), self._weights[scenarios]
-        columns = _columns(self._background[scenarios])
-        part._tree_shap = InterventionalTreeShap(self._forest, self._index, columns, weights / weights.sum())
-        return part
+        weights = self._weights[scenarios] / self._weights[scenarios].sum()
+        return TreeShap(self._forest, self._players, self._shape, self._index, self._background[scenarios], weights)
 
-    def walker(self, places: Ints) -> TreeWalks:
+    def walker(self, places: Ints) -> "TreeWalks":
+        from shapband.exact.tree_walks import TreeWalks
+
         assert self._background is not None
         return TreeWalks(self._forest, places[np.append(self._players, -1)], len(self._offset), self._background)
 
-    def interactions(self, pairs: PairTerms) -> TreePairs:
+    def interactions(self, pairs: PairTerms) -> "TreePairs":
+        from shapband.exact.tree_pairs import TreePairs
+
         members = places_among(self._players, pairs.members)
         background = None if self._background is None else _columns(self._background)
         return TreePairs(self._forest, len(self._offset), pairs.index, members, background, self._weights)
 
     def predict(self, encoded: Floats) -> Floats:
-        return self._sum_leaves(self._forest.values, np.ones(len(self._forest.nodes), bool), encoded)
+        blocks = [encoded[start : start + _DESCENDING_ROWS] for start in range(0, len(encoded), _DESCENDING_ROWS)]
+        is_large = len(encoded) * len(self._forest.roots) * self._forest.depth * 4 > FEW_NANOSECONDS
+        return np.concatenate(list(in_threads(self._sum_leaves, blocks, is_large)))
 
     def tolerance(self, encoded: Floats) -> Floats:
         return self._tolerance
 
-    def values(self, encoded: Floats) -> Floats:
-        n_rows, n_outputs = len(encoded), len(self._offset)
-        values = np.zeros((n_rows, self._n_players, n_outputs))
-        block = max(1, BLOCK_CELLS // (max(len(self._players), self._forest.depth, 1) * n_outputs))
-        for start in range(0, n_rows, block):
-            columns = _columns(encoded[start : start + block])
-            tasks = self._tree_shap.tasks(columns.shape[1])
-            parts = in_threads(partial(self._run, columns), tasks, n_rows * len(self._forest.nodes) > FEW_STEPS)
-            total = next(parts)
-            for part in parts:
-                total += part
-            values[start : start + block, self._players] = total.transpose(2, 0, 1)
-        return values
+    @cached_property
+    def _tolerance(self) -> Floats:
+        """Each tree adds a rounding error of the size of the largest possible sum. These add like a random walk."""
+        forest, roots = self._forest, self._forest.roots[:-1]
+        spread = self._by_output(np.maximum.reduceat(np.abs(forest.values), roots))
+        step = 8 * max(self._rounding, 1e-12) * (spread + np.abs(self._offset))
+        # Beside a huge offset, single precision swallows whole leaves. The model is then not the sum of its trees.
+        return np.minimum(step * np.sqrt(len(roots) + 1), step + spread / 100)
 
     def explain(self, encoded: Floats) -> tuple[Floats, Floats, Floats]:
-        values = self.values(encoded)
-        if self._base is None:
-            base = self._sum_leaves(self._expected, self._is_fixed, encoded)
-        else:
-            base = np.tile(self._base, (len(encoded), 1))
+        values = self.tree_shap.values(encoded)
+        base = self._bases(encoded) if self._base is None else np.tile(self._base, (len(encoded), 1))
         # Shapley values add up to the prediction, which saves a pass and lets the caller's check test them too.
-        return values, base, base + values.sum(axis=1) if self._is_efficient else self.predict(encoded)
+        is_efficient = self._index.name == "shapley"
+        return values, base, base + np.einsum("rpo->ro", values) if is_efficient else self.predict(encoded)
 
-    def _run(self, columns: Floats, task: TreeTask) -> Floats:
-        out = np.zeros((len(self._players), len(self._offset), columns.shape[1]))
-        task(columns, out)
-        return out
+    def _sum_leaves(self, encoded: Floats) -> Floats:
+        forest, rows, out = self._forest, np.array(encoded, order="C"), np.zeros((len(encoded), len(self._offset)))
+        add_leaves(forest.nodes, forest.codes, forest.values, rows, out, np.empty(len(rows), np.intp))
+        return out + self._offset
 
-    def _sum_leaves(self, values: Floats, follow: Masks, encoded: Floats) -> Floats:
+    def _bases(self, encoded: Floats) -> Floats:
+        is_fixed = self._forest.nodes["player"] < 0
         blocks = np.array_split(encoded, min(len(encoded) // 256 + 1, N_TASKS))
-        return np.concatenate(
-            list(in_threads(lambda rows: self._descend(values, follow, rows, np.zeros(len(rows)))[0], blocks))
-        )
+        each = in_threads(lambda rows: self._descend(self._expected, is_fixed, rows, np.zeros(len(rows)))[0], blocks)
+        return np.concatenate(list(each))
 
     def _descend(self, values: Floats, follow: Masks, encoded: Floats, weights: Floats) -> tuple[Floats, Floats]:
         nodes = self._forest.nodes
@@ -135,16 +188,10 @@ class TreeValues:
         descend(nodes, self._forest.codes, values, follow, _columns(encoded), weights, out, reach, waiting)
         return out.T + self._offset, reach
 
-
-def _tolerance(forest: Forest, model: Ensemble) -> Floats:
-    """Each tree adds one rounding error of the size of the largest possible sum, and these add like a random walk."""
-    roots = forest.roots[:-1]
-    largest = np.maximum(np.maximum.reduceat(forest.values, roots), -np.minimum.reduceat(forest.values, roots))
-    spread = np.zeros(len(model.offset))
-    np.add.at(spread, forest.nodes["output"][roots, None] + np.arange(largest.shape[1]), largest)
-    step = 8 * max(model.rounding, 1e-12) * (spread + np.abs(model.offset))
-    # Beside a huge offset, single precision swallows whole leaves. The model is then no longer the sum of its trees.
-    return np.minimum(step * np.sqrt(len(roots) + 1), step + spread / 100)
+    def _by_output(self, by_tree: Floats) -> Floats:
+        """Sums of (trees, outputs of one tree)."""
+        outputs = self._forest.nodes["output"][self._forest.roots[:-1], None] + np.arange(by_tree.shape[1])
+        return np.bincount(outputs.ravel(), by_tree.ravel(), len(self._offset)).astype(float)
 
 
 def _columns(encoded: Floats) -> Floats:

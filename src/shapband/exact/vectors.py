@@ -8,12 +8,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 CODE_LANES, FLOAT_LANES = 64, 16
 """The lanes of a vector of integers, and of one of doubles."""
+TILE = 8
+"""The rows, and the lines, that `add_tile` adds to at once."""
 
 
 class Vector(types.Type):
@@ -102,6 +105,54 @@ def lowest_bit(_: Any, word: Any) -> Any:
 @intrinsic
 def count_bits(_: Any, word: Any) -> Any:
     return word(word), lambda context, builder, signature, given: builder.ctpop(given[0])
+
+
+@intrinsic
+def dot(_: Any, first: Any, second: Any) -> Any:
+    """The sum of the lanes' products, always added in the same order."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = builder.fmul(*arguments)
+        while (half := vector.type.count // 2) > 0:
+            orders = (ir.VectorType(ir.IntType(32), half)([*range(start, start + half)]) for start in (0, half))
+            vector = builder.fadd(*(builder.shuffle_vector(vector, vector, order) for order in orders))
+        return builder.extract_element(vector, ir.IntType(32)(0))
+
+    return first.dtype(first, first), generate
+
+
+@intrinsic
+def add_tile(_: Any, table: Any, stride: Any, keys: Any, row: Any, targets: Any, out: Any) -> Any:
+    """out.flat[targets[lane] + row + r] += table[keys[row + r] * stride + lane], for TILE lanes and TILE rows r.
+
+    It loads a vector for each row, transposes them in registers, and adds a vector to each line. Interleaving the two
+    halves of the list log2(TILE) times is that transposition. Plain loops take over twice as long.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        table, stride, keys, row, targets, out = (
+            context.make_array(kind)(context, builder, given).data if isinstance(kind, types.Array) else given
+            for kind, given in zip(signature.args, arguments, strict=True)
+        )
+
+        def number(array: Any, start: Any, offset: int) -> Any:
+            return builder.zext(builder.load(builder.gep(array, [builder.add(start, row.type(offset))])), row.type)
+
+        def address(array: Any, start: Any) -> Any:
+            return builder.bitcast(builder.gep(array, [start]), ir.VectorType(ir.DoubleType(), TILE).as_pointer())
+
+        starts = [builder.mul(number(keys, row, r), stride) for r in range(TILE)]
+        vectors = [builder.load(address(table, start), align=8) for start in starts]
+        halves = np.arange(2 * TILE).reshape(2, TILE).T.reshape(2, TILE).tolist()
+        orders = [ir.VectorType(ir.IntType(32), TILE)(half) for half in halves]
+        for _ in range(TILE.bit_length() - 1):
+            couples = zip(vectors[: TILE // 2], vectors[TILE // 2 :], strict=True)
+            vectors = [builder.shuffle_vector(*couple, order) for couple in couples for order in orders]
+        for lane, vector in enumerate(vectors):
+            target = address(out, builder.add(number(targets, row.type(0), lane), row))
+            builder.store(builder.fadd(builder.load(target, align=8), vector), target, align=8)
+
+    return types.void(table, types.intp, keys, types.intp, targets, out), generate
 
 
 def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:

@@ -128,7 +128,8 @@ class Players:
         texts = {at: _TRUTHS[np.nan_to_num(numbers[:, at], nan=2).astype(np.intp)] for at in table.booleans()}
         texts |= table.texts()
         single = self.sizes == 1
-        values = np.where(single, numbers[:, self.first_columns], np.nan)
+        values = numbers[:, self.first_columns]
+        values[:, ~single] = np.nan
         missing, small = np.isnan(values) & single, np.flatnonzero(~single & (self.sizes <= _MOST_SHOWN))
         words = None
         if texts or len(small) or missing.any():
