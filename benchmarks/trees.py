@@ -1,9 +1,11 @@
 """Exact values for trees: wall time and memory beside woodelf, shap and XGBoost's own contributions.
 
     python benchmarks/trees.py [CASE ...]
+    python benchmarks/trees.py shapes
 
 Needs xgboost, lightgbm, catboost, shap and woodelf-explainer. Each tool runs in a fresh process on all cores, after a
 small call that loads its code. Its values must agree with shapband's, unless it answers another question.
+`shapes` varies the model and the data, and compares with woodelf alone, in one process.
 """
 
 import resource
@@ -16,7 +18,7 @@ from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
-from common import header, line
+from common import header, line, quickest
 
 N_FEATURES, N_TRAINING, N_BACKGROUND = 40, 10_000, 2_000
 
@@ -52,13 +54,37 @@ CASES = {
 }
 
 
-def make_data():
+# The library, rounds, depth, features, rows, background rows (0 for `tree_path`) and classes.
+TUNED_SHAPES = [
+    ("XGBoost", 200, 6, 40, 10_000, 2_000, 0),
+    ("XGBoost", 150, 5, 33, 10_000, 1_000, 0),
+    ("XGBoost", 20, 3, 8, 100, 100, 0),
+    ("XGBoost", 20, 3, 8, 100_000, 100, 0),
+    ("XGBoost", 100, 4, 300, 20_000, 1_000, 0),
+    ("LightGBM", 1_000, 3, 30, 10_000, 1_000, 0),
+    ("LightGBM", 100, 6, 50, 100_000, 10_000, 0),
+]
+OTHER_SHAPES = [
+    ("XGBoost", 500, 4, 60, 1_000, 300, 0),
+    ("XGBoost", 60, 9, 12, 3_000, 3_000, 0),
+    ("XGBoost", 120, 7, 100, 30_000, 0, 0),
+    ("XGBoost", 40, 5, 25, 2_000, 500, 4),
+    ("LightGBM", 300, 5, 15, 500, 5_000, 0),
+    ("LightGBM", 40, 10, 80, 5_000, 0, 0),
+    ("histogram boosting", 80, 7, 150, 2_000, 200, 0),
+    ("histogram boosting", 250, 4, 10, 50_000, 0, 0),
+    ("random forest", 50, 7, 45, 20_000, 1_000, 0),
+    ("random forest", 25, 10, 16, 300, 10_000, 0),
+]
+
+
+def make_data(n_features=N_FEATURES, n_training=N_TRAINING, n_background=N_BACKGROUND, n_rows=10_000):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(N_TRAINING + N_BACKGROUND + 10_000, N_FEATURES)).astype(np.float32).astype(float)
-    first = rng.normal(size=(N_FEATURES, 16)) * rng.exponential(size=(N_FEATURES, 1)) / 6
+    X = rng.normal(size=(n_training + n_background + n_rows, n_features)).astype(np.float32).astype(float)
+    first = rng.normal(size=(n_features, 16)) * rng.exponential(size=(n_features, 1)) / np.sqrt(0.9 * n_features)
     y = np.tanh(X @ first) @ rng.normal(size=16) + 0.1 * rng.normal(size=len(X))
-    X = pd.DataFrame(X, columns=[f"x{i}" for i in range(N_FEATURES)])
-    return X[:N_TRAINING], y[:N_TRAINING], X[N_TRAINING:][:N_BACKGROUND], X[N_TRAINING + N_BACKGROUND :]
+    X = pd.DataFrame(X, columns=[f"x{i}" for i in range(n_features)])
+    return X[:n_training], y[:n_training], X[n_training:][:n_background], X[n_training + n_background :]
 
 
 def make_model(name):
@@ -142,5 +168,49 @@ def main(names):
             line(case.title, f"{case.n_rows:,}", label, *times, f"{memory:,.0f}", gap)
 
 
+def fit_shape(library, n_rounds, depth, n_classes, X, y):
+    from lightgbm import LGBMRegressor
+    from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
+    from xgboost import XGBClassifier, XGBRegressor
+
+    if n_classes:
+        classes = np.digitize(y, np.quantile(y, np.arange(1, n_classes) / n_classes))
+        return XGBClassifier(n_estimators=n_rounds, max_depth=depth, learning_rate=0.1).fit(X, classes)
+    return {
+        "XGBoost": XGBRegressor(n_estimators=n_rounds, max_depth=depth, learning_rate=0.1),
+        "LightGBM": LGBMRegressor(n_estimators=n_rounds, max_depth=depth, num_leaves=2**depth, verbose=-1),
+        "histogram boosting": HistGradientBoostingRegressor(max_iter=n_rounds, max_depth=depth, early_stopping=False),
+        "random forest": RandomForestRegressor(n_rounds, max_depth=depth, max_features=0.3, random_state=0),
+    }[library].fit(X, y)
+
+
+def explain_once(tool, model, rows, background):
+    return prepare(tool, model, background)(rows)
+
+
+def shapes():
+    """`predict` is the model's own time for the rows and the background, which shapband's check includes."""
+    warnings.simplefilter("ignore")
+    sizes = "Rounds", "Depth", "Features", "Rows", "Background"
+    header("Model", *sizes, "Tuned on", "ms", "`predict`", "woodelf", "Times as fast", "Largest difference")
+    for shape in OTHER_SHAPES + TUNED_SHAPES:
+        library, n_rounds, depth, n_features, n_rows, n_background, n_classes = shape
+        X, y, background, rows = make_data(n_features, 5_000, n_background, n_rows)
+        model = fit_shape(library, n_rounds, depth, n_classes, X, y)
+        given = model, rows, background if n_background else None
+        explain_once("shapband", *given)  # which loads the compiled code
+        (ours, values), (theirs, their_values) = (quickest(explain_once, t, *given) for t in ("shapband", "woodelf"))
+        predicting = quickest(model.predict, pd.concat([rows, background]))[0]
+        # woodelf returns one number for each feature of a classifier, and not one for each class.
+        gap = "" if n_classes else f"{np.abs(values - their_values).max():.0e}"
+        title, tuned = library + f", {n_classes} classes" * bool(n_classes), "yes" if shape in TUNED_SHAPES else "no"
+        times = (f"{1e3 * seconds:,.0f}" for seconds in (ours, predicting, theirs))
+        counts = (f"{count:,}" if count else "none" for count in shape[1:6])
+        line(title, *counts, tuned, *times, f"{theirs / ours:.1f}", gap)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(CASES))
+    if sys.argv[1:] == ["shapes"]:
+        shapes()
+    else:
+        main(sys.argv[1:] or list(CASES))

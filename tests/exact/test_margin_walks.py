@@ -31,6 +31,7 @@ from truth import all_masks, brute_force, held, table_game
 from xgboost import XGBClassifier, XGBRegressor
 
 import shapband
+from shapband.adapters.curves import Curve
 from shapband.exact import tree_walks
 
 LIGHT = {"n_estimators": 12, "learning_rate": 0.3, "verbose": -1, "n_jobs": 1, "min_child_samples": 5}
@@ -284,3 +285,25 @@ def test_intervals_hold_when_each_draw_walks_one_fold(data, method):
         [held(shapband.explain(model, X[:40], X[-200:], method="margin_walk", rng=s), truth) for s in range(8)]
     )
     assert hits.mean(axis=(0, 1)).min() >= 0.93
+
+
+@pytest.mark.parametrize("n_knots", [1, 2, 300])
+def test_a_calibration_curve_is_numpys_interpolation(n_knots):
+    rng = np.random.default_rng(0)
+    knots, heights = np.sort(rng.random(n_knots) ** 8), np.sort(rng.random(n_knots))
+    points = np.r_[knots, np.nextafter(knots, -1), rng.random(500) ** 8, -np.inf, np.inf, np.nan]
+    expected = np.where(np.isnan(points), np.nan, np.interp(points, knots, heights))
+    np.testing.assert_allclose(Curve(knots, heights)(points[:, None])[:, 0], expected, rtol=0, atol=1e-14)
+
+
+def test_a_target_transformer_that_writes_over_its_input(data):
+    def exp_in_place(margins):
+        return np.exp(margins, out=margins)
+
+    X, y = data("positive")
+    found = []
+    for inverse in np.exp, exp_in_place:
+        inner = LGBMRegressor(n_estimators=5, verbose=-1, n_jobs=1)
+        model = TransformedTargetRegressor(inner, func=np.log, inverse_func=inverse, check_inverse=False).fit(X, y)
+        found.append(shapband.explain(model, X[:3], X[-40:], method="margin_walk", budget=2000).values)
+    np.testing.assert_array_equal(*found)

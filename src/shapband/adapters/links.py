@@ -46,9 +46,14 @@ class Affine:
         return [np.flatnonzero(slopes).tolist() or [0] for slopes in np.ascontiguousarray(self.slopes.T != 0)]
 
     @cached_property
+    def selects(self) -> bool:
+        """Whether each output is just one of the margins."""
+        is_sparse = np.count_nonzero(self.slopes) == len(self.offset)
+        return bool(is_sparse and (self.slopes.max(axis=0) == 1).all() and not self.offset.any())
+
+    @cached_property
     def is_identity(self) -> bool:
-        is_diagonal = self.slopes.shape == (len(self.offset),) * 2 and np.count_nonzero(self.slopes) == len(self.offset)
-        return bool(is_diagonal and (self.slopes.diagonal() == 1).all() and not self.offset.any())
+        return len(self.slopes) == len(self.offset) and bool((self.slopes.diagonal() == 1).all()) and self.selects
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,13 @@ def chain(first: Link, second: Link) -> Link:
         return Affine(first.slopes @ second.slopes, first.offset @ second.slopes + second.offset)
     if isinstance(first, Chain) and isinstance(first.second, Affine) and isinstance(second, Affine):
         return Chain(first.first, chain(first.second, second))
+    if isinstance(first, Chain) and isinstance(second, Affine) and second.selects and _is_sigmoid(first.second):
+        return Chain(chain(first.first, second), first.second)  # which spares the columns that are dropped
     return Chain(first, second)
+
+
+def _is_sigmoid(link: Link) -> bool:
+    return getattr(link, "func", link) is sigmoid
 
 
 def split_into_terms(link: Link) -> list[Link]:

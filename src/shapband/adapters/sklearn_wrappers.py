@@ -90,7 +90,9 @@ def _calibrated(fold: Any) -> Composite | None:
         scores = scores.then(_log_odds) if uses_log_odds else scores
         chances = scores.then(Affine(np.diag(slopes), offset)).then(sigmoid)
     else:
-        curves: list[Link] = [partial(_interpolate, one.X_thresholds_, one.y_thresholds_) for one in fold.calibrators]
+        from shapband.adapters.curves import Curve
+
+        curves: list[Link] = [Curve(one.X_thresholds_, one.y_thresholds_) for one in fold.calibrators]
         chances = scores.then(side_by_side(curves, [1] * len(curves)))
     if len(fold.classes) == 2:
         return chances.then(Affine(np.array([[-1.0, 1.0]]), np.array([1.0, 0.0])))
@@ -104,12 +106,6 @@ def _log_odds(chances: Floats) -> Floats:
 
 def _temper(chances: Floats, steepness: float) -> Floats:
     return softmax(np.log(np.maximum(chances, 0) + _LEAST_CHANCE), steepness)
-
-
-def _interpolate(knots: Floats, heights: Floats, scores: Floats) -> Floats:
-    from shapband.adapters.curves import interpolate
-
-    return interpolate(knots.astype(float), heights.astype(float), scores)
 
 
 def _placing(some: Any, classes: Any) -> Affine:
@@ -131,7 +127,8 @@ def _inverse_transform(transformer: Any) -> Link:
 
 
 def _call_inverse(transformer: Any, margins: Floats) -> Floats:
-    return np.asarray(transformer.inverse_transform(margins), float).reshape(len(margins), -1)
+    """The transformer gets a copy, since it may write over its input."""
+    return np.asarray(transformer.inverse_transform(margins.copy("K")), float).reshape(len(margins), -1)
 
 
 # Bags and stacks

@@ -259,6 +259,8 @@ def choose_route(problem: Problem) -> Route:
     if method == MarginWalks.name and problem.estimand.pairs:
         raise ValueError(f"method={method!r} gives no pairs. Use method='auto', which reads this model too.")
     if isinstance(solver, exact.Solver):
+        if problem.options.workers != 1:
+            solver.prepare_for_many()  # A worker gets many small parts.
         is_dear = method == "auto" and solver.sampling_is_cheaper(_expected_evaluations(problem))
         return SampledRoute.of(problem) if is_dear else ExactRoute(problem, solver)
     if solver and not (method == "auto" and problem.options.noisy):

@@ -45,14 +45,14 @@ class Outcome:
     def blank(cls, n_rows: int, estimand: Estimand, n_outputs: int, goal: Goal, is_exact: bool = False) -> "Outcome":
         """Rows that have not been reached. Refuses more pairs than can be held.
 
-        For exact rows, values start as zeros. Errors and history never change, so they are views of one number.
+        For exact rows, values are left unset. Errors and history never change, so they are views of one number.
         """
         constant: Callable[..., np.ndarray] = _view_of_one if is_exact else np.full
         estimand.check_size(n_rows, n_outputs)
         terms: dict[str, np.ndarray] = {}
         for prefix, count in (("", estimand.n_players), ("pair_", estimand.n_pairs)):
             cube, n_leaders = (n_rows, count, n_outputs), goal.n_leaders(count)
-            terms[f"{prefix}values"] = np.zeros(cube) if is_exact else np.full(cube, np.nan)
+            terms[f"{prefix}values"] = np.empty(cube) if is_exact else np.full(cube, np.nan)
             terms[f"{prefix}standard_error"] = constant(cube, 0 if is_exact else np.nan, float)
             terms[f"{prefix}dof"] = constant(cube, np.inf, np.float32)
             terms[f"{prefix}leaders"] = np.zeros((n_rows, n_leaders, n_outputs), np.int32)

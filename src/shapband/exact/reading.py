@@ -142,9 +142,7 @@ class Reading:
     def encode(self, table: Table) -> EncodedRows:
         native = table.native()
         try:
-            # A step may write over its input, so each part with steps gets its own copy.
-            each = (transform(part.steps, table.native()) if part.steps else native for part in self.parts)
-            encoded = [part.encoder(rows, part.features) for part, rows in zip(self.parts, each, strict=True)]
+            encoded = [part.encoder(transform(part.steps, native), part.features) for part in self.parts]
         except (IndexError, TypeError, ValueError) as error:
             self._predict(native)  # If the rows are at fault, the model says so best.
             raise NotUnderstood(f"its input could not be turned into numbers ({error})") from error

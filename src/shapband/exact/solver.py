@@ -127,7 +127,8 @@ class Solver:
         """Raises NotUnderstood if the model as it was read disagrees with `predict` on these rows."""
         own, parts = self.reading.encode(rows), self.reading.parts
         is_bare = len(parts) == 1 and self._link.is_identity
-        total, bases, predictions = np.zeros((len(rows), self._n_players, len(self._link.offset))), [], []
+        total = np.zeros((0 if is_bare else len(rows), self._n_players, len(self._link.offset)))
+        bases, predictions = [], []
         for part, encoded in zip(parts, own.encoded, strict=True):
             values, base, prediction = part.algorithm.explain(encoded)
             for place, players in enumerate(part.shared, self._n_players):

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 
 BLOCK_CELLS = 1 << 21
 """Rows are taken in blocks, so that no working array has many more numbers than this."""
-WORTH_TABULATING, MOST_TABULATING = 3e6, 1e9
-"""In nanoseconds. Full tables that take less are always made, and an explainer makes those that take up to a second."""
+WORTH_TABULATING, _STEADY_TABULATING, _MOST_TABULATING = 3e6, 3e7, 1e9
+"""Full tables that take fewer nanoseconds are always made, so that a row has the same digits in any batch.
+The first is for a single call with a background, the last for an explainer, and the second for all else."""
 _DESCENDING_ROWS = 256
 
 
@@ -45,7 +46,7 @@ class TreeShap:
         self._forest, self._players, self._shape = forest, players, shape
         self._index, self._background, self._weights = index, background, weights
         self._building = building_time(forest, len(weights))
-        self._always_tabulates = self._building < WORTH_TABULATING
+        self._always_tabulates = self._building < WORTH_TABULATING + _STEADY_TABULATING * (background is None)
 
     @cached_property
     def _full_tables(self) -> FullTables:
@@ -57,9 +58,9 @@ class TreeShap:
             return PathDependentTreeShap(self._forest, self._index)
         return InterventionalTreeShap(self._forest, self._index, _columns(self._background), self._weights)
 
-    def prepare_for_many(self) -> None:
+    def prepare_for_many(self, most: float = _MOST_TABULATING) -> None:
         """Do now what pays only over many calls."""
-        self._always_tabulates = self._building < MOST_TABULATING and self._full_tables.are_kept
+        self._always_tabulates = self._building < most and self._full_tables.are_kept
         if not self._always_tabulates:
             self._at_any_depth.count_ahead()
 
@@ -69,6 +70,7 @@ class TreeShap:
         tabulating = self._building + n_rows * self._forest.values.size / 4
         if self._always_tabulates or tabulating < self._at_any_depth.time(n_rows):
             self._full_tables.add_values(encoded, values, self._players)
+            self._always_tabulates |= self._full_tables.are_kept
             return values
         block = max(1, BLOCK_CELLS // (max(len(self._players), self._forest.depth, 1) * self._shape[1]))
         for start in range(0, n_rows, block):
@@ -131,7 +133,9 @@ class TreeValues:
         """For `values` against these rows of the background alone."""
         assert self._background is not None
         weights = self._weights[scenarios] / self._weights[scenarios].sum()
-        return TreeShap(self._forest, self._players, self._shape, self._index, self._background[scenarios], weights)
+        part = TreeShap(self._forest, self._players, self._shape, self._index, self._background[scenarios], weights)
+        part.prepare_for_many(_STEADY_TABULATING)
+        return part
 
     def walker(self, places: Ints) -> "TreeWalks":
         from shapband.exact.tree_walks import TreeWalks
