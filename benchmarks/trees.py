@@ -185,6 +185,11 @@ def fit_shape(library, n_rounds, depth, n_classes, X, y):
 
 
 def explain_once(tool, model, rows, background):
+    """woodelf explains only the first class of a classifier, so shapband is asked for the same."""
+    if tool == "shapband" and hasattr(model, "classes_"):
+        import shapband
+
+        return shapband.explain(model, rows, background, output=0, method="tree").values
     return prepare(tool, model, background)(rows)
 
 
@@ -201,8 +206,7 @@ def shapes():
         explain_once("shapband", *given)  # which loads the compiled code
         (ours, values), (theirs, their_values) = (quickest(explain_once, t, *given) for t in ("shapband", "woodelf"))
         predicting = quickest(model.predict, pd.concat([rows, background]))[0]
-        # woodelf returns one number for each feature of a classifier, and not one for each class.
-        gap = "" if n_classes else f"{np.abs(values - their_values).max():.0e}"
+        gap = f"{np.abs(values - their_values).max():.0e}"
         title, tuned = library + f", {n_classes} classes" * bool(n_classes), "yes" if shape in TUNED_SHAPES else "no"
         times = (f"{1e3 * seconds:,.0f}" for seconds in (ours, predicting, theirs))
         counts = (f"{count:,}" if count else "none" for count in shape[1:6])

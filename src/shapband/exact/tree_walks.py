@@ -244,12 +244,12 @@ def _descend(splits: NDArray[Any], tree: Any, work: _Scratch) -> int:
     """
     store(work.low, tree.slot, load(work.start, 0))
     store(work.high, tree.slot, load(work.start, 1))
-    i, n_listed, n_visits = np.intp(tree.first_split), 0, 0
+    i, n_listed, n_visits = np.intp(tree.first_split), np.intp(0), np.intp(0)
     while i < tree.end_split:
         split = splits[np.uintp(i)]
         low, high = load(work.low, split.slot), load(work.high, split.slot)
         if not as_bits(greater(high, low)) | split.is_small:
-            n_visits = _list_visits(work, n_listed, split.first_leaf, n_visits)
+            n_visits = _list_visits(work, n_listed, np.intp(split.first_leaf), n_visits)
             i, n_listed = i + split.n_leaves - 1, split.first_leaf + split.n_leaves
             continue
         threshold, step = splat(work.own.dtype.type(split.bin)), load(work.joins, split.player)
