@@ -339,8 +339,8 @@ class _Dump:
     """A saved booster. Its members are found by their keys, since parsing every tree would take four times as long."""
 
     def __init__(self, booster: Any) -> None:
-        data = bytes(booster.save_raw("ubj"))
-        self.data = data[data.index(b"gradient_booster{") :]
+        self.data = booster.save_raw("ubj")
+        del self.data[: self.data.index(b"gradient_booster{")]
 
     def first(self, key: str) -> Any:
         """`key` ends in the tag that opens the value. None if there is no such member."""
@@ -355,6 +355,7 @@ class _Dump:
             number = _NUMBERS[data[at + len(key)]]
             count, at = _value(data, at + len(key) + 2)
             pieces.append(data[at : at + count * number.size])
+            at += count * number.size
         return np.frombuffer(b"".join(pieces), number.format), np.array([*map(len, pieces)], np.intp) // number.size
 
 

@@ -51,7 +51,7 @@ TreeTask = Callable[[Floats, Floats], None]
 """Given encoded rows as (features, rows), adds some trees' values to an array of (players, outputs, rows)."""
 N_TASKS = 12
 """Work is cut up the same way on any number of threads, so that the sums come out the same to the last digit."""
-FEW_NANOSECONDS = 1.5e6
+FEW_NANOSECONDS = 4e6
 """Less work is not worth starting threads for."""
 
 
