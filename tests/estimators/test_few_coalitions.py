@@ -111,3 +111,51 @@ def test_a_wide_game_never_holds_all_its_coalitions(index, monkeypatch):
     tracemalloc.stop()
     np.testing.assert_allclose(result.values, np.bincount([7, 15_999, 15_999]), atol=1e-12)
     assert peak < 200e6  # the 128,000 coalitions of four draws take 256 MB, packed
+
+
+@pytest.mark.filterwarnings("ignore::shapband.GoalMissed")
+@pytest.mark.parametrize("method", ["montecarlo", "complementary", "neyman"])
+def test_stratified_methods_hold_no_array_of_sizes_by_players(method, monkeypatch):
+    monkeypatch.setattr("shapband.estimators.strata.ROUND_BYTES", 2**21)
+    tracemalloc.start()
+    result = shapband.estimate(lambda masks: masks.sum(axis=1), 5000, method=method, budget=15_010)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.values.sum() == pytest.approx(5000) and result.n_evals >= 15_000
+    assert peak < 200e6  # one such array takes that much
+
+
+@pytest.mark.parametrize("method", ["montecarlo", "neyman", "kernel"])
+def test_batches_and_rebuilt_masks_change_nothing(method, monkeypatch):
+    game, n = network(520), 520
+    whole = shapband.estimate(game, n, method=method, budget=14_000)
+    for name, value in {"ROUND_BYTES": 2**17, "MOST_STORED_PLAYERS": 0, "CHUNK": 1}.items():
+        monkeypatch.setattr(f"shapband.estimators.strata.{name}", value)
+    in_parts = shapband.estimate(game, n, method=method, budget=14_000)
+    np.testing.assert_allclose(in_parts.values, whole.values, atol=1e-10)
+    np.testing.assert_allclose(in_parts.standard_error, whole.standard_error, rtol=0.02)
+
+
+@pytest.mark.parametrize("n", [66, 67, 140])
+def test_covers_of_every_size_fill_every_cell(n):
+    masks = shapband.NeymanSteps(n, budget=10**5, m_init=3).sample_masks()
+    counts = shapband.complementary_cells(masks, np.zeros(len(masks))).counts
+    assert len(np.unique(masks, axis=0)) == len(masks) and (counts[:, 2:-1] >= 3).all()
+
+
+@pytest.mark.parametrize("method", ["kernel", "surrogate", "sparse"])
+def test_a_method_with_quadratic_memory_refuses_a_wide_game_at_once(method):
+    game = Counted(lambda masks: masks[:, 0])
+    with pytest.raises(ValueError, match=r"is limited to [\d,]+ players.*24,000 here"):
+        shapband.estimate(game, 24_000, method=method)
+    assert game.rows == 0
+
+
+def test_a_pooled_design_is_refused_only_if_many_players_differ():
+    rows, model = np.random.default_rng(0).normal(size=(41, 6000)), Counted(lambda rows: rows[:, 0])
+    with pytest.raises(ValueError, match="6,000 are too many"):
+        shapband.explain(model, rows[:1], rows[1:], method="montecarlo")
+    assert model.rows <= 41
+    rows[:, 5:] = 0
+    result = shapband.explain(model, rows[:1], rows[1:], method="montecarlo", budget=2000)
+    assert result.values[0, 0] == pytest.approx(rows[0, 0] - rows[1:, 0].mean(), abs=0.3)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from shapband.estimators.strata import Strata, StratifiedSample, next_strata, populations, with_complements
-from shapband.support.arrays import unpack
+from shapband.estimators.strata import Strata, StratifiedSample, masks_of, next_strata, populations, with_complements
 
 
 def even_sample(n, paired, seed=0, **options):
@@ -17,7 +16,9 @@ def even_sample(n, paired, seed=0, **options):
 @pytest.mark.parametrize("n", [2, 3, 4, 7, 12])
 def test_an_enumeration_holds_every_coalition_once(n, paired):
     sample = even_sample(n, paired)
-    masks = np.concatenate([sample.take(5), sample.take(300), sample.take(10**6), sample.take(1)])
+    masks = np.concatenate(
+        [sample.take_masks(5), sample.take_masks(300), sample.take_masks(10**6), sample.take_masks(1)]
+    )
     masks = with_complements(masks) if paired else masks
     assert sorted(masks @ 2 ** np.arange(n)) == list(range(1, 2**n - 1))
 
@@ -26,10 +27,9 @@ def test_an_enumeration_holds_every_coalition_once(n, paired):
 @pytest.mark.parametrize("n", [7, 8])
 def test_excluded_units_are_never_drawn(n, paired):
     given = even_sample(n, paired, seed=1).take(40)
-    given[::2] ^= paired
     sample = even_sample(n, paired)
     sample.strata.exclude(given)
-    masks = np.concatenate([given, sample.take(10**6)])
+    masks = np.concatenate([masks_of(given, n), sample.take_masks(10**6)])
     masks = with_complements(masks) if paired else masks
     assert sorted(masks @ 2 ** np.arange(n)) == list(range(1, 2**n - 1))
 
@@ -39,9 +39,9 @@ def test_wide_games_get_distinct_coalitions_of_the_sizes_asked(n):
     strata = Strata(n, np.random.default_rng(0), paired=False)
     assert strata.populations.tolist() == [min(comb(n, s), 2**62) for s in range(1, n)]
     asked = np.r_[np.tile(np.arange(n - 1), 2), np.zeros(n - 2, int)]
-    bits = np.concatenate([strata.draw(part) for part in np.array_split(asked, 3)])
-    assert (unpack(bits, n).sum(axis=1) == asked + 1).all()
-    assert len(np.unique(bits, axis=0)) == len(asked)
+    masks = masks_of(np.concatenate([strata.draw(part) for part in np.array_split(asked, 3)]), n)
+    assert (masks.sum(axis=1) == asked + 1).all()
+    assert len(np.unique(np.packbits(masks, axis=1), axis=0)) == len(asked)
 
 
 def test_a_later_draw_is_uniform_within_its_size():
@@ -49,20 +49,22 @@ def test_a_later_draw_is_uniform_within_its_size():
     for _ in range(1500):
         strata = Strata(6, rng, paired=False)
         strata.draw(np.full(9, 3))
-        codes.append(strata.draw(np.array([3]))[0, 0])
+        codes.append(strata.draw(np.array([3]))[0, 1])
     _, counts = np.unique(codes, return_counts=True)
     assert len(counts) == comb(6, 4)
     assert chisquare(counts).pvalue > 0.001
 
 
 def test_players_are_equally_likely_in_countless_strata():
-    masks = unpack(Strata(200, np.random.default_rng(0), paired=True).draw(np.full(5000, 29)), 200)
+    masks = masks_of(Strata(200, np.random.default_rng(0), paired=True).draw(np.full(5000, 29)), 200)
     assert chisquare(masks.sum(axis=0)).pvalue > 0.001
 
 
 def test_the_sequence_does_not_depend_on_how_it_is_taken():
     pieces = even_sample(80, True)
-    assert (np.concatenate([pieces.take(k) for k in (1, 700, 3, 296)]) == even_sample(80, True).take(1000)).all()
+    assert (
+        np.concatenate([pieces.take_masks(k) for k in (1, 700, 3, 296)]) == even_sample(80, True).take_masks(1000)
+    ).all()
 
 
 def test_every_prefix_is_close_to_its_shares():

@@ -16,7 +16,7 @@ from shapband.core.outcome import Outcome
 from shapband.core.protocol import Estimate, Estimator
 from shapband.estimators.coalitions import Task
 from shapband.estimators.complementary import Neyman, NeymanRun, covering_rounds
-from shapband.estimators.strata import with_complements
+from shapband.estimators.strata import masks_of, with_complements
 from shapband.games.function import FunctionGame
 from shapband.loop.block import BlockLoop
 from shapband.loop.clock import Clock
@@ -176,12 +176,12 @@ class NeymanSteps:
             raise ValueError(f"budget={budget} is too small for one pair of coalitions. The least budget is 4.")
         options = Options.of({"method": self._method, "budget": budget, "confidence": confidence, "rng": rng})
         self._plan, self._pairs = Plan.of(options, self._names, None), budget // 2
-        pilot = np.zeros((1, n_players), np.bool_)
-        for masks in covering_rounds(n_players, m_init, np.random.default_rng(options.rng)):
-            pilot = np.concatenate([pilot, masks])[: self._pairs]
+        pilot = np.zeros((1, 3), np.intp)  # the empty coalition
+        for pairs in covering_rounds(n_players, m_init, np.random.default_rng(options.rng)):
+            pilot = np.concatenate([pilot, pairs])[: self._pairs]
             if len(pilot) == self._pairs:
                 break
-        self._pilot = with_complements(pilot)
+        self._pilot = with_complements(masks_of(pilot, n_players))
         self._allocation: Masks | None = None
 
     def sample_masks(self) -> Masks:
@@ -261,6 +261,9 @@ class _AtOnce(NeymanRun):
 
     def round_size(self) -> int:
         return self.rest
+
+    def batch_size(self) -> int:
+        return 2**62
 
 
 def outcome_of(estimate: Estimate, empty: Floats, full: Floats, n_evals: int, plan: Plan) -> Outcome:

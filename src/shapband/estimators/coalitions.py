@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -51,6 +51,12 @@ class CheckingRun(Protocol):
 
 
 @runtime_checkable
+class BatchingRun(Protocol):
+    def is_mid_round(self) -> bool:
+        """Whether `ask` gave only some of the round, to bound memory, and will go on with it."""
+
+
+@runtime_checkable
 class FocusingRun(Protocol):
     def focus(self, doubtful: Masks) -> None:
         """Take the players that a ranking goal still has to place, before the next round."""
@@ -58,6 +64,9 @@ class FocusingRun(Protocol):
 
 class CoalitionEstimator(Estimator):
     """Subclasses see at least two players: the loop settles a single one from the endpoints."""
+
+    most_players: ClassVar[int | None] = None
+    """For a method that holds a matrix of the players by the players."""
 
     @abstractmethod
     def least_coalitions(self, n_players: int) -> int:
@@ -67,6 +76,11 @@ class CoalitionEstimator(Estimator):
     def start(self, task: Task) -> RowRun: ...
 
     def least(self, block: Block) -> Ints:
+        if self.most_players and block.n_players > self.most_players:
+            raise ValueError(
+                f"method={self.name!r} is limited to {self.most_players:,} players, since its memory grows with their "
+                f"square, and there are {block.n_players:,} here. Use method='auto', or group them."
+            )
         return np.full(len(block.seeds), self.least_coalitions(block.n_players) * len(block.scenarios.weights))
 
     def footprint(self, n_players: int, n_scenarios: int, n_outputs: int) -> int:
@@ -93,7 +107,15 @@ class EachRow:
         for row in rows:
             if doubtful is not None and isinstance(run := self.runs[row], FocusingRun):
                 run.focus(doubtful[row])
-        return self._evaluate({row: self.runs[row].ask(int(limits[row]) // self.cost) for row in rows})
+        left = limits // self.cost
+        while rows:
+            asked = {row: self.runs[row].ask(int(left[row])) for row in rows}
+            yield from self._evaluate(asked)
+            left[rows] -= [len(masks) for masks in asked.values()]
+            rows = [row for row in rows if len(asked[row]) and left[row] and self._is_mid_round(row)]
+
+    def _is_mid_round(self, row: int) -> bool:
+        return isinstance(run := self.runs[row], BatchingRun) and run.is_mid_round()
 
     def check(self, rows: Ints, limits: Ints, half_widths: Floats) -> Round:
         runs = {row: run for row in rows.tolist() if isinstance(run := self.runs[row], CheckingRun)}

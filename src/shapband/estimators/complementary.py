@@ -10,7 +10,8 @@ a cell of every player.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import count, islice
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -22,12 +23,16 @@ from shapband.estimators.strata import (
     LinearDesign,
     Strata,
     StratifiedRun,
+    Units,
+    is_ranked,
+    masks_of,
     next_strata,
+    pairs_of,
     populations,
     with_complements,
 )
 from shapband.estimators.variance import ErrorTerms, exactly, restore_total, with_floor, without_errors
-from shapband.support.arrays import Floats, Ints, Masks, unpack
+from shapband.support.arrays import Floats, Ints
 from shapband.support.checks import check_count
 
 SMOOTHING = (0.3, 0.4, 0.3)
@@ -68,7 +73,7 @@ class Complementary(CoalitionEstimator):
         return ComplementaryRun(task)
 
     def design(self, index: Index, rng: np.random.Generator) -> LinearDesign:
-        return cell_design(next(covering_rounds(len(index.weights), 2, rng)))
+        return cell_design(next(covering_rounds(len(index.weights), 2, rng)), len(index.weights))
 
 
 @dataclass(frozen=True)
@@ -112,12 +117,13 @@ class Neyman(Complementary):
         return NeymanRun(task, self.m_init)
 
     def design(self, index: Index, rng: np.random.Generator) -> LinearDesign:
-        return cell_design(np.concatenate(list(covering_rounds(len(index.weights), self.m_init, rng))))
+        n = len(index.weights)
+        return cell_design(np.concatenate(list(covering_rounds(n, self.m_init, rng))), n)
 
 
-def cell_design(pairs: Masks) -> LinearDesign:
+def cell_design(pairs: Units, n_players: int) -> LinearDesign:
     """The cell means of some pairs that feed every cell."""
-    masks, n = with_complements(pairs), pairs.shape[1]
+    masks, n = with_complements(masks_of(pairs, n_players)), n_players
     sizes, members = masks.sum(axis=1), masks.astype(float)
     cells = np.zeros((n, n))
     np.add.at(cells, sizes, members)
@@ -130,50 +136,57 @@ def cover_length(n_players: int, size: int) -> int:
     return 1 if 2 * size == n_players else -(-n_players // size)
 
 
-def cover(n_players: int, size: int, rng: np.random.Generator) -> Masks:
+def cover(n_players: int, size: int, rng: np.random.Generator) -> Units:
     """A random ordering cut into blocks, of which the last wraps around."""
-    masks = np.zeros((cover_length(n_players, size), n_players), np.bool_)
-    np.put_along_axis(masks, np.resize(rng.permutation(n_players), (len(masks), size)), True, axis=1)
-    return masks ^ masks[:, -1:] if 2 * size == n_players else masks
+    if is_ranked(n_players, size):
+        return pairs_of(_blocks(n_players, size, rng), n_players)
+    starts = size * np.arange(cover_length(n_players, size))
+    return np.column_stack([np.full_like(starts, size), np.full_like(starts, rng.integers(2**63)), starts])
 
 
-def covering_rounds(n_players: int, depth: int, rng: np.random.Generator) -> Iterator[Masks]:
+def _blocks(n_players: int, size: int, rng: np.random.Generator) -> Ints:
+    return np.resize(rng.permutation(n_players), (cover_length(n_players, size), size))
+
+
+def _layers(n_players: int, size: int, room: float, rng: np.random.Generator) -> Iterator[Units]:
+    """Distinct pairs of one size. After k layers each cell is filled k times, or as often as it has `room` for.
+
+    The first two layers are whole covers. Later ones keep only the blocks that are new and needed.
+    """
+    while not is_ranked(n_players, size):  # too many for a repeat
+        yield cover(n_players, size, rng)
+    filled, taken = np.zeros(n_players, np.intp), np.zeros((0, 3), np.intp)
+    for times in count(1):
+        before = len(taken)
+        while (is_short := filled < min(times, room)).any():
+            blocks = _blocks(n_players, size, rng)
+            pairs = pairs_of(blocks, n_players)
+            is_kept = ~np.isin(pairs[:, 1], taken[:, 1])
+            is_kept &= is_kept.all() if times <= 2 else is_short[blocks].any(axis=1) | (2 * size == n_players)
+            taken = np.r_[taken, pairs[is_kept]]
+            filled += is_kept.sum() if 2 * size == n_players else np.bincount(blocks[is_kept].ravel(), None, n_players)
+        yield taken[before:]
+
+
+def covering_rounds(n_players: int, depth: int, rng: np.random.Generator) -> Iterator[Units]:
     """Distinct pairs. The first round fills every cell twice, and later ones add layer after layer, up to `depth`.
 
     No step favours a player, so every cell's mean stays unbiased.
     """
-    sizes = range(1, n_players // 2 + 1)
-    filled = np.zeros((len(sizes), n_players), np.intp)
-    seen: set[bytes] = set()
-
-    def are_new(masks: Masks) -> Masks:
-        return np.array([key.tobytes() not in seen for key in np.packbits(masks, axis=1)])
-
-    def keep(masks: Masks, size: int) -> None:
-        seen.update(key.tobytes() for key in np.packbits(masks, axis=1))
-        filled[size - 1] += len(masks) if 2 * size == n_players else masks.sum(axis=0)
-        kept.append(masks)
-
-    kept: list[Masks] = []
-    for size in [*sizes, *sizes[1:]]:
-        while not are_new(masks := cover(n_players, size, rng)).all():
-            pass
-        keep(masks, size)
+    rooms = np.rint(cell_populations(n_players)[:, 1])
+    layers = zip(*(_layers(n_players, size, room, rng) for size, room in enumerate(rooms, 1)), strict=True)
+    kept = [*next(layers), *next(layers)]
     # Within a layer the sizes take turns, so that a budget that ends in it has some pairs of each.
-    turns = [k // len(sizes) + np.arange(len(masks)) / len(masks) for k, masks in enumerate(kept)]
+    turns = [k // len(rooms) + np.linspace(0, 1, len(pairs), endpoint=False) for k, pairs in enumerate(kept)]
     yield np.concatenate(kept)[np.argsort(np.concatenate(turns), kind="stable")]
-    room = np.rint(cell_populations(n_players)[:, 1])
-    kept, last = [], int(min(depth, room.max()))
-    for times in range(3, last + 1):
-        for size in sizes:
-            while (short := filled[size - 1] < min(times, room[size - 1])).any():
-                masks = cover(n_players, size, rng)
-                useful = are_new(masks) & masks[:, short].any(axis=1)
-                if useful.any():
-                    keep(masks[useful], size)
-        if kept and (times == last or sum(map(len, kept)) >= GROWTH / (1 + GROWTH) * len(seen)):
+    n_given, kept = sum(map(len, kept)), []
+    for layer in islice(layers, int(np.clip(rooms.max(), 2, max(depth, 2))) - 2):
+        kept += layer
+        if (n_kept := sum(map(len, kept))) >= GROWTH * n_given:
             yield np.concatenate(kept)
-            kept = []
+            n_given, kept = n_given + n_kept, []
+    if sum(map(len, kept)):
+        yield np.concatenate(kept)
 
 
 def cell_populations(n_players: int) -> Floats:
@@ -183,85 +196,90 @@ def cell_populations(n_players: int) -> Floats:
     return populations(n_players, paired=True).astype(float)[:, None] * shares
 
 
+class Cells(NamedTuple):
+    """Of a band of strata: by stratum, side (outside, inside) and player."""
+
+    band: slice
+    counts: Floats
+    means: Floats
+    """Of the smaller side's contribution, so an outsider's cell holds the negative. The last axis is the outputs'."""
+
+
 class ComplementaryRun(StratifiedRun):
     def __init__(self, task: Task, depth: int = 2) -> None:
         super().__init__(task, paired=True)
         self.covering = covering_rounds(task.n_players, depth, task.rng)
         self.source = Strata(task.n_players, task.rng, paired=True)
 
-    def next_round(self) -> Masks:
+    def next_round(self) -> Units:
         covering = next(self.covering, None)
         if covering is None:
-            return self.allocate(self.round_size())
+            return self.source.draw(next_strata(self.shares(), self.populations, self.counts, self.round_size()))
         self.source.exclude(covering)
         self.covered = self.source.counts.copy()
         return covering
 
-    def allocate(self, n_pairs: int) -> Masks:
-        turns = next_strata(self.shares(), self.populations, self.counts, n_pairs)
-        return unpack(self.source.draw(turns), self.task.n_players)
-
     def shares(self) -> Floats:
         return np.ones(len(self.counts))
 
-    def cells(self) -> tuple[Floats, Floats, Floats]:
-        """Each pair's contribution; and by stratum, side (outside, inside) and player, the cell's count and mean.
-
-        Means are of the smaller side's contribution, so an outsider's cell holds the negative. An empty cell takes the
-        mean of its stratum over all players.
-        """
+    def cells(self) -> Iterator[Cells]:
+        """An empty cell takes the mean of its stratum over all players."""
         contributions = self.payoffs[:, 0] - self.payoffs[:, 1]
-        means = self.means(contributions)
-        inside, sums = self.member_sums(contributions - means[self.strata])
-        counts = np.stack([self.counts[:, None] - inside, inside], axis=1)
-        totals = np.stack([-sums, sums], axis=1) + counts[..., None] * means[:, None, None]
-        if self.task.n_players % 2 == 0:
-            # At half size both sides feed the same cell.
-            counts[-1], totals[-1] = self.counts[-1], totals[-1] - totals[-1, ::-1]
-            means[-1] = 0
-        is_filled = counts[..., None] > 0
-        return contributions, counts, np.where(is_filled, totals / counts.clip(1)[..., None], means[:, None, None])
+        stratum_means = self.means(contributions)
+        for band in self.bands():
+            inside, sums = self.member_sums(contributions - stratum_means[self.strata], band)
+            counts, means = np.stack([self.counts[band, None] - inside, inside], axis=1), stratum_means[band].copy()
+            totals = np.stack([-sums, sums], axis=1) + counts[..., None] * means[:, None, None]
+            if 2 * band.stop >= self.task.n_players and self.task.n_players % 2 == 0:
+                # At half size both sides feed the same cell.
+                counts[-1], totals[-1], means[-1] = self.counts[-1], totals[-1] - totals[-1, ::-1], 0
+            is_filled = counts[..., None] > 0
+            yield Cells(band, counts, np.where(is_filled, totals / counts.clip(1)[..., None], means[:, None, None]))
 
-    def deviations(self, contributions: Floats, means: Floats, scales: Floats) -> Iterator[tuple[Ints, Floats]]:
-        """Strata, and each pair's deviation from every player's cell mean times that cell's scale."""
-        for at, h, masks in self.parts(means.shape[-1]):
+    def deviations(self, cells: Cells, shares: Floats) -> Iterator[tuple[Ints, Floats]]:
+        """Strata within the band, and each pair's deviation from every player's cell mean.
+
+        They are scaled so that a cell's squares sum to its share of the variance of its mean, s^2 / m.
+        """
+        means, scales = cells.means, np.sqrt(shares / np.maximum(cells.counts * (cells.counts - 1), 1))
+        for at, h, masks in self.parts(means.shape[-1], cells.band):
+            contributions = self.payoffs[at, :1] - self.payoffs[at, 1:]
             centre = np.where(masks[..., None], means[h, 1], means[h, 0])
-            yield h, (contributions[at, None] - centre) * np.where(masks, scales[h, 1], -scales[h, 0])[..., None]
+            yield h, (contributions - centre) * np.where(masks, scales[h, 1], -scales[h, 0])[..., None]
 
     def estimate(self) -> Estimate:
         """Var(value_i) = (1/n^2) sum over cells of (1 - m/N) s^2 / m, for m of a cell's N pairs with variance s^2."""
-        n = self.task.n_players
-        contributions, counts, means = self.cells()
-        signed = means[:, 1] - means[:, 0]
-        if n % 2 == 0:
-            signed[-1] /= 2
-        values = (self.total + signed.sum(axis=0)) / n
+        n, sizes = self.task.n_players, np.arange(1, len(self.counts) + 1)
+        values, room = np.tile(self.total / n, (n, 1)), cell_populations(n)[..., None]
+        # The blocks of a covering round split the players, so a player's two cells of that size err together.
+        together = 1 + np.minimum(self.covered / self.counts.clip(1), 1) * sizes / (n - sizes) * (2 * sizes < n)
+        errors, has_errors, unit_variance = ErrorTerms(values.shape), True, 0.0
+        for cells in self.cells():
+            band, counts, means = cells
+            values += np.tensordot(np.where(2 * sizes[band] == n, 0.5, 1) / n, means[:, 1] - means[:, 0], 1)
+            has_errors &= bool((counts >= np.minimum(np.rint(room[band]), 2)).all())
+            if has_errors:
+                unsampled = np.maximum(1 - counts / room[band], 0) * (self.unsampled[band] > 0)[:, None, None]
+                unit_variance += (unsampled / counts.clip(1)).sum() / n**3
+                for _, terms in self.deviations(cells, together[band, None, None] * unsampled / n**2):
+                    errors.add(terms)
         if not self.unsampled.any():
             return exactly(values)
-        if (counts < np.minimum(np.rint(cell_populations(n)), 2)[..., None]).any():
+        if not has_errors:
             return without_errors(values + (self.total - values.sum(axis=0)) / n)
-
-        unsampled = np.maximum(1 - counts / cell_populations(n)[..., None], 0) * (self.unsampled > 0)[:, None, None]
-        # The blocks of a covering round split the players, so a player's two cells of that size err together.
-        sizes = np.arange(1, len(self.counts) + 1)
-        together = 1 + np.minimum(self.covered / self.counts, 1) * sizes / (n - sizes) * (2 * sizes < n)
-        scales = np.sqrt(together[:, None, None] * unsampled / (counts * np.maximum(counts - 1, 1))) / n
-        errors = ErrorTerms(values.shape)
-        for _, terms in self.deviations(contributions, means, scales):
-            errors.add(terms)
         estimate = restore_total(errors.estimate(values), self.total)
         # Room for one unseen contribution, as large as the largest step between sizes.
-        unseen = self.largest_step() ** 2 * (unsampled / counts).sum() / (n**3 * len(self.strata))
+        unseen = self.largest_step() ** 2 * unit_variance / len(self.strata)
         return with_floor(estimate, np.maximum(estimate.variance.mean(axis=0), unseen))
 
 
 class NeymanRun(ComplementaryRun):
     def shares(self) -> Floats:
         """A size's part of the variance is c / m, and Neyman's (1934) rule makes m proportional to the root of c."""
-        contributions, counts, means = self.cells()
         variance = np.zeros(len(self.counts))
-        for h, terms in self.deviations(contributions, means, 1 / np.sqrt(counts * np.maximum(counts - 1, 1))):
-            variance += np.bincount(h, np.einsum("kio,kio->k", terms, terms), len(variance))
+        for cells in self.cells():
+            for h, terms in self.deviations(cells, np.ones(1)):
+                variance[cells.band] += np.bincount(h, np.einsum("kio,kio->k", terms, terms), len(cells.counts))
         variance *= self.counts
         if len(variance) > 1:
             variance[1:] = np.convolve(np.pad(variance[1:], 1, "edge"), SMOOTHING, "valid")

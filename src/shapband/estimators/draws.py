@@ -162,7 +162,7 @@ class NeymanCovers:
         shares = spreads / np.sqrt(lengths)
         due = np.rint(shares * 2 * lengths[1:].sum() / max(shares[1:] @ lengths[1:], 1e-300) * (sizes > 1))
         depths = np.maximum(np.minimum(due, populations(n, paired=True) // lengths), 1).astype(np.intp)
-        return cell_design(np.concatenate([cover(n, size, rng) for size in sizes.repeat(depths).tolist()]))
+        return cell_design(np.concatenate([cover(n, size, rng) for size in sizes.repeat(depths).tolist()]), n)
 
 
 @dataclass

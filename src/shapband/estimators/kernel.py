@@ -26,6 +26,8 @@ from shapband.estimators.strata import (
     Strata,
     StratifiedRun,
     StratifiedSample,
+    Units,
+    masks_of,
     stratum_slices,
     with_complements,
 )
@@ -77,6 +79,7 @@ class Kernel(CoalitionEstimator):
     """
 
     name: ClassVar[str] = "kernel"
+    most_players: ClassVar[int] = 10_000
     variance: str = "analytic"
     replicates: int | None = None
 
@@ -114,7 +117,7 @@ class KernelRun(StratifiedRun):
         self.variance, self.replicates = variance, replicates
         self.seed = int(task.rng.integers(2**63))
 
-    def next_round(self) -> Masks:
+    def next_round(self) -> Units:
         n = self.task.n_players
         if len(self.strata):
             return self.sample.take(self.round_size())
@@ -123,7 +126,7 @@ class KernelRun(StratifiedRun):
             self.sample: StratifiedSample = StratifiedSample(strata, kernel_shares(n), floor=2, wallenius=True)
             first = self.sample.take(first_pairs(n))
             # Later pairs only add to the rank, so every fit of this run will be determined.
-            if determines_fit(first):
+            if determines_fit(masks_of(first, n)):
                 return np.concatenate([first, self.sample.take(FIRST_RESIDUALS)])
 
     def estimate(self) -> Estimate:
@@ -243,7 +246,7 @@ def unbiased_design(n_players: int, rng: np.random.Generator) -> LinearDesign:
     n, sizes = n_players, np.arange(1, n_players // 2 + 1)
     due = np.where(2 * sizes == n, 1.0, 2.0)
     while True:
-        masks = StratifiedSample(Strata(n, rng, paired=True), due).take(PAIRS_PER_PLAYER * n)
+        masks = StratifiedSample(Strata(n, rng, paired=True), due).take_masks(PAIRS_PER_PLAYER * n)
         if not determines_fit(masks):
             continue
         size = masks.sum(axis=1)

@@ -16,7 +16,15 @@ import numpy as np
 from shapband.core.index import Index
 from shapband.core.protocol import Block, Estimate
 from shapband.estimators.coalitions import CoalitionEstimator, Task
-from shapband.estimators.strata import LinearDesign, Strata, StratifiedRun, StratifiedSample, needed_sizes, populations
+from shapband.estimators.strata import (
+    LinearDesign,
+    Strata,
+    StratifiedRun,
+    StratifiedSample,
+    Units,
+    needed_sizes,
+    populations,
+)
 from shapband.estimators.variance import ErrorTerms, exactly, with_floor
 from shapband.support.arrays import Floats, Ints, Masks
 
@@ -65,7 +73,7 @@ class MonteCarlo(CoalitionEstimator):
     def design(self, index: Index, rng: np.random.Generator) -> LinearDesign:
         """The first round, with each size's covariance scaled by the spread of presence that it really has."""
         n, weights = len(index.weights), index.weights
-        masks = _sample(np.ones(n - 1, bool), rng).take(self.least_coalitions(n))
+        masks = _sample(np.ones(n - 1, bool), rng).take_masks(self.least_coalitions(n))
         sizes, on_payoffs = masks.sum(axis=1), np.zeros(masks.shape)
         for size in range(1, n):
             rows, present = sizes == size, size / n
@@ -106,28 +114,32 @@ class MonteCarloRun(StratifiedRun):
         self.first, self.sample = _first_round(is_sampled), _sample(is_sampled, task.rng)
         self.of_mean, self.of_covariance = size_coefficients(task.index.weights)
 
-    def next_round(self) -> Masks:
+    def next_round(self) -> Units:
         return self.sample.take(self.round_size() if len(self.strata) else self.first)
 
     def estimate(self) -> Estimate:
         n, m = self.task.n_players, np.where(self.counts, self.counts, LEAST_PER_SIZE)  # a size left out has no weight
         means = self.means(self.payoffs[:, 0])
         centred = self.payoffs[:, 0] - means[self.strata]
-        members, products = self.member_sums(centred)
         slope = self.of_covariance / (m - 1)
-        values = self.task.index.weights[-1] * self.total + self.of_mean @ means + np.tensordot(slope, products, 1)
-        if not (self.unsampled * self.of_covariance).any():
-            return exactly(values)
+        values = np.tile(self.task.index.weights[-1] * self.total + self.of_mean @ means, (n, 1))
 
         # The delete-one jackknife in closed form: a term is sqrt((1 - m/N) (m - 1) / m) times the change in the values
         # when one coalition is left out.
         scale = np.sqrt(self.unsampled * (m - 1) / m)
-        on_payoff, on_product = scale * self.of_mean / (m - 1), scale * slope * m / (m - 2)
-        if_absent = on_payoff[:, None] - (on_product / m)[:, None] * members
-        offset = (on_product / m)[:, None, None] * products
+        on_payoff, on_product = scale * self.of_mean / (m - 1), scale * slope * m / np.maximum(m - 2, 1)
         errors = ErrorTerms(values.shape)
-        for at, h, masks in self.parts(values.shape[1]):
-            errors.add((if_absent[h] + on_product[h, None] * masks)[..., None] * centred[at, None] - offset[h])
+        for band in self.bands():
+            members, products = self.member_sums(centred, band)
+            values += np.tensordot(slope[band], products, 1)
+            if_absent = on_payoff[band, None] - (on_product / m)[band, None] * members
+            offset = (on_product / m)[band, None, None] * products
+            for at, h, masks in self.parts(values.shape[1], band):
+                errors.add(
+                    (if_absent[h] + on_product[band][h, None] * masks)[..., None] * centred[at, None] - offset[h]
+                )
+        if not (self.unsampled * self.of_covariance).any():
+            return exactly(values)
 
         # Room for one unseen payoff, off by the largest step between sizes.
         present = np.arange(1, n) / n

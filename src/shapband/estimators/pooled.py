@@ -23,6 +23,8 @@ MOST_CELLS = 2**21
 """Slots times players, which bounds a row's memory."""
 BIN_BITS, DRAWS_PER_BIN = 5, 8
 """Post-stratification uses up to 32 quantile bins, of about 8 draws or more each."""
+MOST_DESIGN_CELLS = 2**26
+"""Coalitions times players in the design of a draw, which is held whole."""
 LEAST_REVISITS = 16
 """The degrees of freedom from which the variance within slots is trusted."""
 
@@ -30,6 +32,8 @@ LEAST_REVISITS = 16
 class Method(Designer, Protocol):
     name: ClassVar[str]
     indices: ClassVar[tuple[str, ...]]
+
+    def least_coalitions(self, n_players: int) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,17 @@ class Pooled(Estimator):
         object.__setattr__(self, "uses_endpoints", not isinstance(self.inner, Gains))
 
     def least(self, block: Block) -> Ints:
+        if self._is_too_wide(block.n_players):
+            widest = max(np.bitwise_count(block.differences(row)).sum(axis=1).max() for row in range(len(block.seeds)))
+            if self._is_too_wide(int(widest)):
+                raise ValueError(
+                    f"method={self.name!r} would run on one background row at a time here, with memory that grows with "
+                    f"the square of the players, and {widest:,} are too many. Use method='auto', or group them."
+                )
         return PooledRun(block, self._rule(block)).least()
+
+    def _is_too_wide(self, width: int) -> bool:
+        return not isinstance(self.inner, Gains) and self.inner.least_coalitions(width) * width > MOST_DESIGN_CELLS
 
     def footprint(self, n_players: int, n_scenarios: int, n_outputs: int) -> int:
         held = min(n_scenarios * n_players, MOST_CELLS) + 256 * n_players

@@ -2,6 +2,8 @@
 
 `Strata` draws distinct units of given sizes, `next_strata` says which sizes come next, and `StratifiedSample` joins the
 two where the shares never change. `StratifiedRun` keeps the units and payoffs of the estimators that sample this way.
+
+A unit is kept as three numbers, from which `masks_of` builds its mask. So memory is linear in the players.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +15,7 @@ from math import comb
 import numpy as np
 
 from shapband.estimators.coalitions import Task
-from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack
+from shapband.support.arrays import SPLITMIX_STEP, Floats, Ints, Masks, n_words, pack, scramble, unpack
 
 MOST_COUNTED = 2**62
 """Populations are capped here. A million draws from such a stratum hold a repeat once in ten million runs."""
@@ -22,7 +24,13 @@ CHUNK = 2**18
 GROWTH = 0.4
 """A round adds this share of the sample so far, so a run overshoots its goal by about a fifth."""
 ROUND_BYTES = 2**25
-"""The most that one round's masks may take."""
+"""The most that one request's masks may take."""
+MOST_STORED_PLAYERS = 1024
+"""Up to so many, a run also stores its masks, which is quicker than building them for each estimate."""
+
+Units = Ints
+"""(units, 3): the size, a code and a start. Where a stratum's population is under the cap, the code is the unit's rank
+in it. Elsewhere it seeds a circular ordering of the players, and the unit is those from the start on."""
 
 
 @lru_cache(maxsize=64)
@@ -55,38 +63,50 @@ class Strata:
         self.counts = np.zeros_like(self.populations)
         self._taken = [np.zeros(0, np.intp)] * len(self.counts)
 
-    def draw(self, strata: Ints) -> Bits:
+    def draw(self, strata: Ints) -> Units:
         """One new unit for each entry. The result depends on how draws are split over calls, so cut it afterwards."""
-        n, sizes = self.n_players, strata + 1
-        wanted = np.bincount(strata, minlength=len(self.counts))
-        ranks = np.full(len(strata), -1)
+        wanted, codes = np.bincount(strata, minlength=len(self.counts)), np.zeros_like(strata)
         places = np.split(np.argsort(strata, kind="stable"), np.cumsum(wanted)[:-1])
         for h in np.flatnonzero((wanted > 0) & (self.populations < MOST_COUNTED)):
             taken = self._taken[h]
             among_free = self.rng.choice(self.populations[h] - len(taken), wanted[h], replace=False)
-            ranks[places[h]] = new = among_free + np.searchsorted(taken - np.arange(len(taken)), among_free, "right")
+            codes[places[h]] = new = among_free + np.searchsorted(taken - np.arange(len(taken)), among_free, "right")
             self._taken[h] = np.sort(np.concatenate([taken, new]))
+        is_seeded = self.populations[strata] == MOST_COUNTED
+        codes[is_seeded] = self.rng.integers(2**63, size=np.count_nonzero(is_seeded))
         self.counts += wanted
+        return np.column_stack([strata + 1, codes, np.zeros_like(strata)])
 
-        bits = np.empty((len(strata), n_words(n)), np.uint64)
-        for part in chunks(len(strata), n):
-            ranked = ranks[part] >= 0
-            bits[part][ranked] = pack(_unrank(ranks[part][ranked], sizes[part][ranked], n))
-            bits[part][~ranked] = pack(_uniform(sizes[part][~ranked], n, self.rng))
-        return bits
-
-    def exclude(self, masks: Masks) -> None:
-        """Count distinct units that were chosen some other way, so that they are never drawn. Either side of a pair."""
-        n = self.n_players
-        sizes = masks.sum(axis=1)
-        flip = (2 * sizes > n) | (self.paired & (2 * sizes == n) & masks[:, -1])
-        smaller = masks ^ flip[:, None]
-        strata = (np.minimum(sizes, n - sizes) if self.paired else sizes) - 1
+    def exclude(self, units: Units) -> None:
+        """Count distinct units that were chosen some other way, so that they are never drawn."""
+        strata = units[:, 0] - 1
         self.counts += np.bincount(strata, minlength=len(self.counts))
         for h in np.unique(strata[self.populations[strata] < MOST_COUNTED]):
-            members = np.nonzero(smaller[strata == h])[1].reshape(-1, min(h + 1, n - h - 1))
-            ranks = _binomials(n)[np.arange(1, members.shape[1] + 1), members].sum(axis=1)
-            self._taken[h] = np.sort(np.concatenate([self._taken[h], ranks]))
+            self._taken[h] = np.sort(np.concatenate([self._taken[h], units[strata == h, 1]]))
+
+
+def is_ranked(n_players: int, sizes: Ints | int) -> Masks:
+    """Whether the units of these sizes have ranks for codes."""
+    table = _binomials(n_players)[:, -1]
+    return table[np.minimum(np.minimum(sizes, n_players - sizes), len(table) - 1)] < MOST_COUNTED
+
+
+def pairs_of(members: Ints, n_players: int) -> Units:
+    """The pairs whose smaller sides have these players, (pairs, size). The size must be a ranked one."""
+    count, size = members.shape
+    ranks = _binomials(n_players)[np.arange(1, size + 1), np.sort(members)].sum(axis=1)
+    if 2 * size == n_players:  # complements have mirrored ranks
+        ranks = np.minimum(ranks, _binomials(n_players)[size, -1] - 1 - ranks)
+    return np.column_stack([np.full(count, size), ranks, np.zeros_like(ranks)])
+
+
+def masks_of(units: Units, n_players: int) -> Masks:
+    masks = np.empty((len(units), n_players), np.bool_)
+    for part in chunks(len(units), n_players):
+        ranked, (sizes, codes, starts) = is_ranked(n_players, units[part, 0]), units[part].T
+        masks[part][ranked] = _unrank(codes[ranked], sizes[ranked], n_players)
+        masks[part][~ranked] = _arcs(codes[~ranked], starts[~ranked], sizes[~ranked], n_players)
+    return masks
 
 
 def _unrank(ranks: Ints, sizes: Ints, n_players: int) -> Masks:
@@ -102,14 +122,12 @@ def _unrank(ranks: Ints, sizes: Ints, n_players: int) -> Masks:
     return masks ^ (sizes > smaller)[:, None]
 
 
-def _uniform(sizes: Ints, n_players: int, rng: np.random.Generator) -> Masks:
-    keys = rng.integers(2**32, size=(len(sizes), n_players), dtype=np.uint32)
-    ordered, rows = np.sort(keys, axis=1), np.arange(len(sizes))
-    masks = keys < ordered[rows, sizes, None]
-    tied = ordered[rows, sizes] == ordered[rows, sizes - 1]
-    if tied.any():
-        masks[tied] = _uniform(sizes[tied], n_players, rng)
-    return masks
+def _arcs(seeds: Ints, starts: Ints, sizes: Ints, n_players: int) -> Masks:
+    """A seed gives each player a distinct key. Unsigned subtraction wraps around, as the ordering does."""
+    seeds, which = np.unique(seeds, return_inverse=True)
+    keys = scramble(seeds.astype(np.uint64)[:, None] + np.arange(n_players, dtype=np.uint64) * SPLITMIX_STEP)
+    first, beyond = np.sort(keys)[which, [starts, (starts + sizes) % n_players], None]
+    return keys[which] - first < beyond - first
 
 
 def next_strata(
@@ -144,9 +162,9 @@ class StratifiedSample:
 
     def __init__(self, strata: Strata, shares: Floats, *, floor: int = 0, wallenius: bool = False) -> None:
         self.strata, self.shares, self.floor, self.wallenius = strata, shares, floor, wallenius
-        self._ahead = np.zeros((0, n_words(strata.n_players)), np.uint64)
+        self._ahead = np.zeros((0, 3), np.intp)
 
-    def take(self, count: int) -> Masks:
+    def take(self, count: int) -> Units:
         """The next `count` units, or all that are left."""
         strata = self.strata
         while len(self._ahead) < count and (strata.counts < strata.populations).any():
@@ -156,7 +174,10 @@ class StratifiedSample:
             )
             self._ahead = np.concatenate([self._ahead, strata.draw(turns)])
         taken, self._ahead = self._ahead[:count], self._ahead[count:]
-        return unpack(taken, strata.n_players)
+        return taken
+
+    def take_masks(self, count: int) -> Masks:
+        return masks_of(self.take(count), self.strata.n_players)
 
 
 @dataclass(frozen=True)
@@ -177,30 +198,41 @@ class StratifiedRun(ABC):
         self.task, self.sides = task, 1 + paired
         self.populations = populations(task.n_players, paired)
         self.counts = np.zeros_like(self.populations)
-        self.strata = np.zeros(0, np.intp)
+        self.units = np.zeros((0, 3), np.intp)
+        self.strata = self.units[:, 0]
         self.bits = np.zeros((0, n_words(task.n_players)), np.uint64)
         self.payoffs = np.zeros((0, self.sides, len(task.empty)))
         """Less the empty coalition's, so that a large offset costs no precision."""
-        self._round = np.zeros((0, task.n_players), np.bool_)
+        self._round = self.units
+        """What is left of it."""
 
     @abstractmethod
-    def next_round(self) -> Masks:
+    def next_round(self) -> Units:
         """New units, in an order whose every prefix is a good sample. A pair is given by its smaller side."""
 
     def round_size(self) -> int:
-        return max(min(int(GROWTH * len(self.strata)), ROUND_BYTES // self.task.n_players), 2)
+        return max(int(GROWTH * len(self.units)), 2)
+
+    def is_mid_round(self) -> bool:
+        return bool(len(self._round))
 
     def ask(self, limit: int) -> Masks:
         if not len(self._round):
             self._round = self.next_round()
-        units = self._round[: limit // self.sides]
-        return with_complements(units) if self.sides == 2 else units
+        n = self.task.n_players
+        self._asked = masks_of(self._round[: min(limit, self.batch_size()) // self.sides], n)
+        return with_complements(self._asked) if self.sides == 2 else self._asked
+
+    def batch_size(self) -> int:
+        return ROUND_BYTES // self.task.n_players
 
     def tell(self, payoffs: Floats) -> None:
         units, self._round = np.split(self._round, [len(payoffs) // self.sides])
-        self.strata = np.concatenate([self.strata, np.count_nonzero(units, axis=1) - 1])
+        self.units = np.concatenate([self.units, units])
+        self.strata = self.units[:, 0] - 1
         self.counts = np.bincount(self.strata, minlength=len(self.counts))
-        self.bits = np.concatenate([self.bits, pack(units)])
+        if self.task.n_players <= MOST_STORED_PLAYERS:
+            self.bits = np.concatenate([self.bits, pack(self._asked)])
         told = (payoffs - self.task.empty).reshape(len(units), *self.payoffs.shape[1:])
         self.payoffs = np.concatenate([self.payoffs, told])
 
@@ -213,23 +245,29 @@ class StratifiedRun(ABC):
         """Each stratum's finite-population correction."""
         return 1 - self.counts / self.populations
 
-    def parts(self, width: int = 1) -> Iterator[tuple[Ints, Ints, Masks]]:
-        """The units' positions, strata and masks, in order of stratum, a few at a time. `width` is per player."""
-        order = np.argsort(self.strata.astype(np.min_scalar_type(len(self.counts))), kind="stable")
-        for part in chunks(len(order), self.task.n_players * width):
+    def bands(self) -> list[slice]:
+        """The strata, so few at a time that an array of them by the players is small."""
+        return chunks(len(self.counts), self.task.n_players)
+
+    def parts(self, width: int = 1, band: slice = slice(0, 2**31)) -> Iterator[tuple[Ints, Ints, Masks]]:
+        """A band's units in order of stratum, a few at a time: their positions, strata within the band, and masks."""
+        n, order = self.task.n_players, np.flatnonzero((band.start <= self.strata) & (self.strata < band.stop))
+        order = order[np.argsort(self.strata[order].astype(np.min_scalar_type(len(self.counts))), kind="stable")]
+        for part in chunks(len(order), n * width):
             at = order[part]
-            yield at, self.strata[at], unpack(self.bits[at], self.task.n_players)
+            masks = unpack(self.bits[at], n) if len(self.bits) else masks_of(self.units[at], n)
+            yield at, self.strata[at] - band.start, masks
 
     def means(self, per_unit: Floats) -> Floats:
         """Column means by stratum; 0 in a stratum without units."""
         sums = [np.bincount(self.strata, column, len(self.counts)) for column in per_unit.T]
         return np.transpose(sums) / self.counts.clip(1)[:, None]
 
-    def member_sums(self, per_unit: Floats) -> tuple[Floats, Floats]:
-        """By stratum and player: how many units hold the player, and the column sums over those units."""
+    def member_sums(self, per_unit: Floats, band: slice) -> tuple[Floats, Floats]:
+        """By stratum of the band and player: how many units hold the player, and the column sums over those."""
         columns = np.column_stack([np.ones(len(per_unit)), per_unit])
-        sums = np.zeros((len(self.counts), self.task.n_players, columns.shape[1]))
-        for at, strata, masks in self.parts():
+        sums = np.zeros((len(self.counts[band]), self.task.n_players, columns.shape[1]))
+        for at, strata, masks in self.parts(band=band):
             members, rows = masks.T.astype(float), columns[at]
             for h, run in stratum_slices(strata):
                 sums[h] += members[:, run] @ rows[run]

@@ -43,6 +43,7 @@ class Sparse(CoalitionEstimator):
 
     name: ClassVar[str] = "sparse"
     indices: ClassVar[tuple[str, ...]] = ("shapley", "banzhaf")
+    most_players: ClassVar[int] = 4096
 
     def least_coalitions(self, n_players: int) -> int:
         return min(max(16, n_players // 4), 2 ** min(n_players, 16) - 2, MOST_COALITIONS // 4)

@@ -57,6 +57,7 @@ class Surrogate(CoalitionEstimator):
 
     name: ClassVar[str] = "surrogate"
     indices: ClassVar[tuple[str, ...]] = ("shapley", "banzhaf")
+    most_players: ClassVar[int] = 4096
     gives_pairs: ClassVar[bool] = True
     shrinks_pairs: ClassVar[bool] = True
 

@@ -4,11 +4,11 @@ import numpy as np
 from scipy.linalg import blas
 from scipy.sparse import csr_array
 
-from shapband.estimators.strata import Strata, StratifiedSample, next_strata
+from shapband.estimators.strata import Strata, StratifiedSample, is_ranked, masks_of, next_strata, pairs_of
 from shapband.estimators.surrogate.process import GamePosterior
 from shapband.estimators.surrogate.sizes import signs, size_of
 from shapband.estimators.variance import FACTOR_ROWS
-from shapband.support.arrays import Floats, Masks, unpack
+from shapband.support.arrays import Floats, Masks
 
 LEAST_CANDIDATES = 600
 """Their covariance matrix is built whole, so this sets the cost of the early rounds."""
@@ -26,7 +26,7 @@ def candidate_pairs(posterior: GamePosterior, wanted: int, rng: np.random.Genera
     shares[0] += sizes.n_players / count  # room for every single player
     n_unseen = strata.populations - strata.counts
     drawn = strata.draw(next_strata(shares, n_unseen, np.zeros_like(n_unseen), count))
-    return signs(unpack(rng.permutation(drawn), sizes.n_players))
+    return signs(masks_of(rng.permutation(drawn), sizes.n_players))
 
 
 def choose_pairs(posterior: GamePosterior, candidates: Floats, count: int) -> tuple[Floats, float]:
@@ -127,6 +127,11 @@ class ResidualSample:
 
 
 def _unseen_strata(z: Floats, rng: np.random.Generator) -> Strata:
-    strata = Strata(z.shape[1], rng, paired=True)
-    strata.exclude(z[1:] > 0)
+    n = z.shape[1]
+    strata = Strata(n, rng, paired=True)
+    sizes = size_of(z)
+    for size in np.unique(sizes[1:]):
+        members = np.nonzero(z[sizes == size] > 0)[1].reshape(-1, size)
+        # Where there are no ranks, only the count matters.
+        strata.exclude(pairs_of(members, n) if is_ranked(n, size) else np.full((len(members), 3), size))
     return strata

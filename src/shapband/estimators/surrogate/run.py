@@ -71,7 +71,7 @@ class SurrogateRun:
             return self.asked[:0]
         if self.is_frozen:
             self.residuals = self.residuals or ResidualSample(self.posterior, self.task.rng)
-            self.asked = self.residuals.sample.take(count)
+            self.asked = self.residuals.sample.take_masks(count)
         elif (counts := self._due_draws()).any() and len(masks := self._ask_test(counts, limit)):
             return masks
         else:
