@@ -120,7 +120,7 @@ def black_box():
         ours, budget = partial(with_shapband, *given), their_budget // 16
         goal = min(theirs.values())[0]
         while (missed := error(ours(budget, 1), truth.values)) > goal and budget < 2 * their_budget:
-            budget = round(budget * (2 if missed > 4 * goal else 2**0.5))
+            budget = round(budget * np.clip((missed / goal) ** 0.4, 1.1, 2))
         our_seconds, pairs = quickest(ours, budget, 2)
         line(title, "shapband", f"{budget:,}", f"{error(pairs, truth.values):.1e}", f"{our_seconds:.3g}", "1.0")
         for name, (missed, seconds) in sorted(theirs.items(), key=lambda item: item[1]):

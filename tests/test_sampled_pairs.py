@@ -126,6 +126,27 @@ def test_a_rule_of_one_background_row_is_found():
     assert (high[:, 0] < 0).all()
 
 
+def test_one_background_row_may_dwarf_the_rest():
+    X = np.random.default_rng(0).normal(size=(42, 12))
+    X[5, :2] = 4
+
+    def model(rows):
+        return np.exp(3 * rows[:, 0] * rows[:, 1])
+
+    truth = shapband.explain(model, X[:2, :2], X[2:, :2], interactions=True, method="exact").pairs.values[:, 0]
+    found = shapband.explain(model, X[:2], X[2:], interactions=True, method=PairedRegression(), budget=6000)
+    np.testing.assert_allclose(found.pairs.values[:, 0], truth, rtol=0.01)
+
+
+def test_the_draws_do_not_depend_on_when_the_goal_is_checked():
+    X, model = np.random.default_rng(0).normal(size=(21, 16)), network(16)
+    keywords = {"interactions": True, "budget": 7000, "noisy": False}
+    unchecked = shapband.explain(model, X[:1], X[1:], **keywords)
+    with pytest.warns(shapband.GoalMissed):
+        checked = shapband.explain(model, X[:1], X[1:], rtol=0.001, **keywords)
+    np.testing.assert_array_equal(checked.pairs.values, unchecked.pairs.values)
+
+
 def test_a_noisy_table():
     rng = np.random.default_rng(0)
     X, background = rng.normal(size=(8, 5)), rng.normal(size=(6, 5))

@@ -39,7 +39,7 @@ class PairedRegression(Estimator):
         return 2**22 + 128 * n_scenarios
 
     def pair_footprint(self, estimand: Estimand, n_scenarios: int, n_outputs: int) -> int:
-        return 16 * estimand.n_players**2 * n_outputs * (min(n_scenarios, 512) + 64)
+        return 32 * estimand.n_players**2 * n_outputs * (min(n_scenarios, 512) + 64)
 
     def begin(self, block: Block) -> BlockRun:
         from shapband.estimators.interactions.paired import PairedRun  # imports SciPy

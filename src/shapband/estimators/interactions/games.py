@@ -14,6 +14,8 @@ from shapband.support.arrays import Floats
 
 N_NODES = 16
 """Gauss nodes for the integral over p. They are exact up to 31 players, and reach rounding for the waves used here."""
+N_COSH_NODES = 5
+"""Their error is 1e-9 for exponents whose sizes sum to 1, as is usual, and under 1e-4 at the most, which is 4."""
 
 
 @lru_cache
@@ -24,21 +26,45 @@ def quadrature(index: str, pair_index: PairIndex) -> tuple[Floats, Floats]:
     return nodes, in_pairs / in_pairs.sum()
 
 
-def wave_pairs(angles: Floats, amplitudes: np.ndarray, index: str, pair_index: PairIndex) -> Floats:
-    """The pairs of the games v(S) = Re sum_k amplitudes[k] exp(i sum_{j in S} angles[k, j]).
+def product_pairs(gains: np.ndarray, amplitudes: np.ndarray, nodes: Floats, weights: Floats) -> np.ndarray:
+    """The pairs of the real part of sum_k amplitudes[k] prod_{j in S} (1 + gains[j, k]), for each of some games.
 
-    A wave is a product over the players. If each joins with the chance p, its mean is prod_j (1 + p d_j), with
-    d = exp(i angle) - 1. Player j's mean gain is that times r_j = d_j / (1 + p d_j), and a pair's mean second
-    difference is that times r_i r_j (Owen 1972). Both arguments have a first axis of games.
+    If each player joins with the chance p, a product's mean is prod_j (1 + p d_j), with d the gains. Player j's mean
+    gain is that times r_j = d_j / (1 + p d_j), and a pair's mean second difference is that times r_i r_j (Owen 1972).
     """
-    nodes, in_pairs = quadrature(index, pair_index)
-    gains = (np.exp(1j * angles) - 1)[:, :, None]
-    factors = 1 + nodes[:, None] * gains
-    ratios = gains / factors
-    weighted = (factors.prod(axis=3) * amplitudes[..., None])[..., None] * ratios
-    shape = len(angles), -1, angles.shape[2]
-    left, right = (weighted * in_pairs[:, None]).reshape(shape).mT, ratios.reshape(shape)
-    return np.concatenate([left.real, -left.imag], axis=2) @ np.concatenate([right.real, right.imag], axis=1)
+    real, shape = gains.real.dtype, (*gains.shape[:2], -1)
+    factors = nodes.astype(real)[:, None] * gains[:, :, None]
+    factors += 1
+    means = factors.prod(axis=1) * amplitudes[:, None].astype(gains.dtype) * weights.astype(real)[:, None]
+    ratios = gains[:, :, None] / factors
+    # Re(a b) is the dot product of a and the conjugate of b, as pairs of real numbers.
+    left, right = (np.ascontiguousarray(side).reshape(shape) for side in (ratios * means[:, None], ratios.conj()))
+    return left.view(real) @ right.view(real).mT
+
+
+def wave_pairs(angles: Floats, amplitudes: np.ndarray, index: str, pair_index: PairIndex) -> Floats:
+    """The pairs of the games Re sum_k amplitudes[k] exp(i sum_{j in S} angles[k, j]). The first axis is of games."""
+    return product_pairs(np.exp(1j * angles.mT) - 1, amplitudes, *quadrature(index, pair_index))
+
+
+def cosine_pairs(angles: np.ndarray, amplitudes: np.ndarray, pair_index: PairIndex) -> np.ndarray:
+    """The pairs of the games sum_k amplitudes[k] cos(sum_j z_j angles[j, k]), with z = +1 in S and -1 outside."""
+    nodes, weights = _even_quadrature(pair_index, N_NODES)
+    lower = np.argsort(nodes)[: (len(nodes) + 1) // 2]  # an even game has the same second differences at p and 1 - p
+    gains, amplitudes = np.exp(2j * angles) - 1, amplitudes * np.exp(-1j * angles.sum(axis=1))
+    return product_pairs(gains, amplitudes, nodes[lower], weights[lower] / weights[lower].sum())
+
+
+def cosh_pairs(exponents: np.ndarray, amplitudes: np.ndarray, pair_index: PairIndex) -> np.ndarray:
+    """The same with cosh, which is the even part of exp."""
+    gains, amplitudes = np.exp(2 * exponents) - 1, amplitudes * np.exp(-exponents.sum(axis=1))
+    return product_pairs(gains, amplitudes, *_even_quadrature(pair_index, N_COSH_NODES))
+
+
+@lru_cache
+def _even_quadrature(pair_index: PairIndex, n_nodes: int) -> tuple[Floats, Floats]:
+    """Symmetric, so that it sees only a game's even part. There the Taylor index equals the Shapley index."""
+    return (pair_index if pair_index.is_symmetric else PairIndex("shapley")).quadrature(2 * n_nodes - 1)
 
 
 def size_terms(curves: Floats, index: Index, pair_index: PairIndex) -> Floats:

@@ -9,6 +9,9 @@ The estimate has two stages. `fit.py` estimates the terms Y_b of each sampled sc
 This is the model-assisted Horvitz-Thompson estimator (Särndal, Swensson and Wretman 1992). Scenarios are taken by
 priority sampling (Duffield, Lund and Thorup 2007), so the sample only ever grows, until every q is 1. A round takes
 more scenarios or more draws in each, by which part of the variance is the trouble.
+
+Fitting costs about as much as a cheap model, so it waits until an estimate is asked for. Only the fits at fixed stages
+plan the draws and give later fits their priors. The draws thus never depend on when the goal was checked.
 """
 
 from dataclasses import dataclass, replace
@@ -18,10 +21,10 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from shapband.core.protocol import Block, Estimate, Round
-from shapband.estimators.interactions.fit import ScenarioDraws, Terms, fit_batch
+from shapband.estimators.interactions.fit import Prior, ScenarioDraws, fit_batch
 from shapband.estimators.interactions.games import size_design
 from shapband.estimators.interactions.rows import RowRound, side_by_side
-from shapband.estimators.interactions.shared import SharedFit
+from shapband.estimators.interactions.shared import SharedDesign, SharedFit
 from shapband.estimators.variance import rare_event_variance
 from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack
 from shapband.support.threads import limited
@@ -35,7 +38,9 @@ USUAL_SCENARIOS = 128
 BETWEEN_SHARE = 1 / 4
 """The most variance between scenarios, against that within them. It has few degrees of freedom and falls slowly."""
 GROWTH = 2**0.5
-"""Of the draws, in a round. All the fits together then cost about twice the last ones."""
+"""Of the draws, in a round."""
+FIRST_STAGE, STAGE_GROWTH = 700, 3.4
+"""The draws at the first stage, and their growth from one to the next."""
 BATCH = 256
 """Draws in one fit, whose time for each draw grows as the square of this."""
 EVEN_SHARE = 0.3
@@ -52,7 +57,7 @@ ROUNDING = 1e-6
 """A move under this share of the largest total may be the model's rounding, which can depend on the batch."""
 
 # The draws depend on the fits, whose rounding depends on the number of threads. One thread keeps runs repeatable.
-_one_thread = limited(ThreadpoolController().select(user_api="blas"), 1)
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 class PairedRun:
@@ -60,10 +65,16 @@ class PairedRun:
         self.rows = [_PairedRow(block, row) for row in range(len(block.seeds))]
 
     def round(self, limits: Ints, doubtful: Masks | None) -> Round:
-        return side_by_side({row: self.rows[row].round(int(limits[row])) for row in np.flatnonzero(limits).tolist()})
+        rows = {row: self.rows[row] for row in np.flatnonzero(limits).tolist()}
+        if due := [one for one in rows.values() if one.is_stage_due or one.has_full_batch]:
+            with limited(_BLAS, 1):
+                for one in due:
+                    one.catch_up()
+        return side_by_side({row: one.round(int(limits[row])) for row, one in rows.items()})
 
     def estimate(self, rows: Ints) -> Estimate:
-        return Estimate.stack([self.rows[row].estimate() for row in rows])
+        with limited(_BLAS, 1):
+            return Estimate.stack([self.rows[row].estimate() for row in rows])
 
     def tries_at(self, rows: Ints, jumps: Floats) -> Floats:
         for row, jump in zip(rows, jumps, strict=True):
@@ -71,30 +82,44 @@ class PairedRun:
         return np.array([[self.rows[row].n_tries] for row in rows])
 
 
-class _OpenDraws(NamedTuple):
-    """Draws that are not yet in a full batch, sorted by their scenario's place in the sample."""
-
+class _Draws(NamedTuple):
     places: Ints
+    """Of their scenarios, in the sample."""
     coalitions: Bits
     gains: Floats
 
 
-@dataclass
-class _FullBatches:
-    """All that is kept of one scenario's full batches."""
+class _Batches(NamedTuple):
+    """All that is kept of fitted batches. Each field has an entry for each sampled scenario."""
 
-    count: int
-    weight: float
+    counts: Floats
+    weights: Floats
     sums: Floats
+    """(scenarios, terms, outputs), weighted."""
     variances: Floats
-    guess: Floats
+    guesses: Floats
+    """From the last batch, for the next."""
+
+    def widened(self, n_scenarios: int) -> "_Batches":
+        """A copy, with zeros for the scenarios that are new."""
+        return _Batches._make(np.concatenate([a, np.zeros((n_scenarios - len(a), *a.shape[1:]))]) for a in self)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """What the draws so far say. Arrays go by a scenario's place in the sample."""
+
+    counts: Ints
+    terms: Floats
+    variances: Floats
+    shared: SharedFit
 
 
 class _PairedRow:
     def __init__(self, block: Block, row: int) -> None:
         assert block.estimand.pairs
         self.block, self.row, self.pairs = block, row, block.estimand.pairs
-        self.rng, self.shared = np.random.default_rng(int(block.seeds[row])), SharedFit(block, row)
+        self.rng, self.design = np.random.default_rng(int(block.seeds[row])), SharedDesign(block, row)
         n, n_outputs, weights = block.n_players, block.full.shape[1], block.scenarios.weights
         self.totals = block.full[row] - block.starts[row]
 
@@ -103,21 +128,20 @@ class _PairedRow:
         self.importance = weights * (2 + sizes / (weights @ sizes))
         self.priorities = self.rng.random(len(weights)) / self.importance
         self.order = np.argsort(self.priorities, kind="stable")
-        self.most_scenarios = min(len(weights), max(MOST_STORED_CELLS // self.shared.mean.size, FIRST_SCENARIOS))
+        nothing = np.zeros((0, len(self.design.can_act), n_outputs))
+        self.most_scenarios = min(len(weights), max(MOST_STORED_CELLS // np.prod(nothing.shape[1:]), FIRST_SCENARIOS))
 
-        # These go by a scenario's place in the sample.
         self.counts, self.wanted = np.zeros((2, 0), np.intp)
-        self.terms, self.variances, self.predictions = np.zeros((3, 0, *self.shared.mean.shape))
-        self.predicted_mean = self.shared.mean
-        """The sum of w m over all the scenarios."""
-        self.full_batches: dict[int, _FullBatches] = {}
-        self.open = _OpenDraws(np.zeros(0, np.intp), np.zeros((0, n_words(n)), np.uint64), np.zeros((0, 2, n_outputs)))
+        """Draws, by a scenario's place in the sample."""
         self.depth = float(-(-FIRST_DRAWS // min(len(weights), FIRST_SCENARIOS)))
         """The mean number of draws that a scenario is meant to have."""
-        self.guess_share, self.agreement = np.zeros(n_outputs), np.zeros((n_outputs, 2))
-        """How much of the shared guess at the pairs the last round's draws bore out; and this round's sums for it."""
+        self.full = _Batches(np.zeros(0), np.zeros(0), nothing, nothing, nothing)
+        self.open = _Draws(np.zeros(0, np.intp), np.zeros((0, n_words(n)), np.uint64), np.zeros((0, 2, n_outputs)))
+        """The draws that are not yet in a full batch, sorted by place."""
+        self.stage = self.latest = _Fit(self.counts, nothing, nothing, SharedFit(self.design, self.counts, nothing))
+        """The fit that gives the priors, and the last one made."""
         self.largest_jump = 0.0
-        self.is_unseen = self.shared.can_act[:n].copy()
+        self.is_unseen = self.design.can_act[:n].copy()
         """The players that are not known to have changed a payoff."""
         self.n_flips = 0
         """How many tests in a row have found that they change nothing."""
@@ -127,10 +151,10 @@ class _PairedRow:
 
     def round(self, limit: int) -> RowRound:
         if len(self.counts) == len(self.wanted) and (self.counts >= self.wanted).all():
-            self._plan()
+            self.wanted = self._plan()
         n, counts = self.block.n_players, np.pad(self.counts, (0, len(self.wanted) - len(self.counts)))
         places = np.repeat(np.arange(len(counts)), self.wanted - counts)[: max(MOST_ROUND_CELLS // n, BATCH)]
-        live = self.shared.describe(self.order[places])[0]
+        live = self.design.live(self.order[places])
         present = self._draw(live)
         kept = min(len(places), limit // 2)
         if kept and np.count_nonzero(places[:kept] == places[kept - 1]) + counts[places[kept - 1]] < LEAST_DRAWS:
@@ -141,29 +165,40 @@ class _PairedRow:
         sides = pack(np.stack([present, live & ~present], axis=1)[:kept])
         payoffs = (yield scenarios.repeat(2), sides.reshape(2 * kept, -1)).reshape(kept, 2, -1)
         yield from self._find_effects(scenarios, sides[:, 0], payoffs[:, 0], limit - 2 * kept)
-        self._add(_OpenDraws(places, sides[:, 0], payoffs - self.block.starts[self.row, scenarios, None]))
+        self._add(_Draws(places, sides[:, 0], payoffs - self.block.starts[self.row, scenarios, None]))
 
-    def _plan(self) -> None:
-        """Set the draws that each scenario will have after the next round."""
+    def _plan(self) -> Ints:
+        """The draws that each scenario will have after the next round."""
         n_sampled = len(self.counts)
-        shares = np.ones(n_sampled)
-        if n_sampled:
-            expansions, chances = self._expansions()
-            noise = self.variances.mean(axis=(1, 2)) * self.counts
-            noise = (self.counts * noise + PRIOR_DRAWS * noise.mean()) / (self.counts + PRIOR_DRAWS) + 1e-300
-            neyman = expansions * np.sqrt(noise)
-            shares = n_sampled * (EVEN_SHARE * expansions / expansions.sum() + (1 - EVEN_SHARE) * neyman / neyman.sum())
-            between, within = self._variance_parts(expansions, chances)
-            # The loop leaves room for a rule as large as the largest jump, in the scenarios not sampled.
-            is_narrow = between.max() + (self.largest_jump / self._scenario_tries) ** 2 > BETWEEN_SHARE * within.max()
-        if n_sampled < self.most_scenarios and (n_sampled < USUAL_SCENARIOS or is_narrow):
-            n_wanted = max(2 * n_sampled if n_sampled < USUAL_SCENARIOS else int(GROWTH * n_sampled), FIRST_SCENARIOS)
-            new = np.full(min(n_wanted, self.most_scenarios) - n_sampled, round(self.depth))
-            self.wanted = np.r_[self.counts, new]
-            return
-        while (self.wanted - self.counts).sum() < (GROWTH - 1) / 2 * self.counts.sum():
+        is_few = n_sampled < USUAL_SCENARIOS
+        if n_sampled < self.most_scenarios and (is_few or self._needs_scenarios()):
+            n_wanted = max(2 * n_sampled, FIRST_SCENARIOS) if is_few else int(GROWTH * n_sampled)
+            return np.r_[self.counts, np.full(min(n_wanted, self.most_scenarios) - n_sampled, round(self.depth))]
+        # Each scenario's variance for one draw, shrunk towards the mean. Those that the stage has not seen get that.
+        counts, noise = np.zeros((2, n_sampled))
+        counts[: len(self.stage.counts)] = self.stage.counts
+        noise[: len(self.stage.counts)] = self.stage.variances.mean(axis=(1, 2)) * self.stage.counts
+        usual = noise.sum() / max(len(self.stage.counts), 1) + 1e-300
+        expansions = self._expansions(n_sampled)[0]
+        neyman = expansions * np.sqrt((counts * noise + PRIOR_DRAWS * usual) / (counts + PRIOR_DRAWS))
+        shares = n_sampled * (EVEN_SHARE * expansions / expansions.sum() + (1 - EVEN_SHARE) * neyman / neyman.sum())
+        wanted = self.counts
+        while wanted.sum() < (1 + GROWTH) / 2 * self.counts.sum():
             self.depth *= GROWTH
-            self.wanted = np.maximum(_rounded(self.depth * shares), self.counts)
+            wanted = np.maximum(_rounded(self.depth * shares), self.counts)
+        return wanted
+
+    def _needs_scenarios(self) -> bool:
+        """Whether too much of the variance lies between them. Both parts are scaled from the stage's sample to this."""
+        stage, n_sampled = self.stage, len(self.counts)
+        if not len(stage.counts):
+            return False
+        (expansions, chances), (now, chances_now) = self._expansions(len(stage.counts)), self._expansions(n_sampled)
+        unsure, excess = expansions**2 * (1 - chances), np.square(stage.terms - stage.shared.held_out) - stage.variances
+        between = np.tensordot(unsure, excess, 1).max() * (now**2 @ (1 - chances_now)) / unsure.sum()
+        within = np.tensordot(expansions**2, stage.variances, 1).max() * stage.counts.sum() / self.counts.sum()
+        # The loop leaves room for a rule as large as the largest jump, in the scenarios not sampled.
+        return bool(between + (self.largest_jump / n_sampled) ** 2 > BETWEEN_SHARE * within)
 
     def _draw(self, live: Masks) -> Masks:
         """A size by the design, and then so many of the live players at random."""
@@ -197,110 +232,101 @@ class _PairedRow:
 
     # Fitting
 
-    @_one_thread
-    def _add(self, new: _OpenDraws) -> None:
-        n_new = max(new.places.max() + 1 - len(self.counts), 0)
-        guesses = np.concatenate([self.predictions, self.shared.predict(self.order[len(self.counts) :][:n_new])])
-        self.counts = np.pad(self.counts, (0, n_new)) + np.bincount(new.places, minlength=len(guesses))
-        self.terms, self.variances = (np.pad(a, ((0, n_new), (0, 0), (0, 0))) for a in (self.terms, self.variances))
-
-        draws = _OpenDraws._make(map(np.concatenate, zip(self.open, new, strict=True)))
-        by_place = np.argsort(draws.places, kind="stable")
-        n_open = np.bincount(draws.places, minlength=len(guesses))
-        ends, is_due = n_open.cumsum(), np.isin(np.arange(len(guesses)), new.places) & (n_open >= LEAST_DRAWS)
-        while is_due.any():
-            size = min(n_open[is_due].max(), BATCH)
-            places = np.flatnonzero(is_due & (n_open >= size))
-            step = max(CHUNK_CELLS // (max(size, self.block.n_players) ** 2 * guesses.shape[2]), 1)
-            for part in np.split(places, range(step, len(places), step)):
-                picks = by_place[(ends - n_open)[part, None] + np.arange(size)]
-                self._fit(part, draws.coalitions[picks], draws.gains[picks], guesses)
-            n_open[places] -= BATCH * (size == BATCH)
-            is_due[places] = (size == BATCH) & (n_open[places] >= LEAST_DRAWS)
-        is_open = np.arange(len(by_place)) >= (ends - n_open)[draws.places[by_place]]
-        self.open = _OpenDraws._make(field[by_place[is_open]] for field in draws)
-        borne_out, guessed = self.agreement.T
-        np.divide(borne_out, guessed, out=self.guess_share, where=guessed > 0)
-        self.guess_share, self.agreement[:] = self.guess_share.clip(0, 1), 0
+    def _add(self, new: _Draws) -> None:
+        counts = np.bincount(new.places, minlength=len(self.counts))
+        self.counts = counts + np.pad(self.counts, (0, len(counts) - len(self.counts)))
         jumps = new.gains.sum(axis=1) - self.totals[self.order[new.places]]
         self.largest_jump = max(self.largest_jump, np.abs(jumps).max())
+        by_place = np.argsort(np.r_[self.open.places, new.places], kind="stable")
+        self.open = _Draws._make(np.concatenate(both)[by_place] for both in zip(self.open, new, strict=True))
 
-        sampled = self.order[: len(self.counts)]
-        self.predictions = self.shared.fit(sampled, self.terms)
-        own_influence = self.shared.predict(sampled) - self.predictions
-        self.predicted_mean = self.shared.mean - np.tensordot(self.block.scenarios.weights[sampled], own_influence, 1)
+    @property
+    def has_full_batch(self) -> bool:
+        return bool((np.bincount(self.open.places) >= BATCH).any())
 
-    def _fit(self, places: Ints, coalitions: Bits, gains: Floats, guesses: Floats) -> None:
-        """Fit one batch of each of these scenarios, and average it with their earlier full batches."""
-        n, size, scenarios = self.block.n_players, coalitions.shape[1], self.order[places]
-        live, gaps = self.shared.describe(scenarios)
-        terms = np.zeros((3, len(places), *guesses.shape[1:]))
-        terms[0, :, :n] = live[..., None] * self.totals[scenarios, None]  # right for a single live player
-        earlier = [self.full_batches.get(place) for place in places.tolist()]
-        n_earlier = np.array([full.count if full else 0 for full in earlier])
-        if (many := np.flatnonzero(live.sum(axis=1) > 1)).size:
-            starts = np.array([full.guess if (full := earlier[at]) else guesses[places[at]] for at in many])
-            for output in range(guesses.shape[2]):
-                totals, present = self.totals[scenarios[many], output], unpack(coalitions[many], n)
-                draws = ScenarioDraws(live[many], gaps[many], totals, present, gains[many, ..., output])
-                trust = 1.0 + n_earlier[many, None]
-                share = np.where(trust > 1, 1, self.guess_share[output])
-                guess = self._square(starts[..., output])
-                found = fit_batch(draws, guess, share, trust, self.block.index.name, self.pairs.index)
-                terms[..., output][:, many] = [self._flat(part) for part in found[:3]]
-                self.agreement[output] += found.agreement[n_earlier[many] == 0].sum(axis=0)
+    @property
+    def is_stage_due(self) -> bool:
+        return bool(self.counts.sum() >= max(FIRST_STAGE, STAGE_GROWTH * self.stage.counts.sum()))
 
+    def catch_up(self) -> None:
+        """Make the fits that are due before a round."""
+        self._fit_full_batches()
+        if self.is_stage_due:
+            self.stage = self._fit()
+
+    def _fit_full_batches(self) -> None:
+        """A full batch is fitted once and then forgotten, which bounds the memory."""
+        draws, waiting = self.open, np.arange(len(self.open.places))
+        while ((n_open := np.bincount(draws.places[waiting])) >= BATCH).any():
+            picks = (n_open.cumsum() - n_open)[n_open >= BATCH, None] + np.arange(BATCH)
+            self.full = self.full.widened(len(self.counts))
+            self._fit_batches(self.full, draws, waiting[picks])
+            waiting = np.delete(waiting, picks)
+        self.open = _Draws._make(field[waiting] for field in draws)
+
+    def _fit(self) -> _Fit:
+        if self.latest.counts is not self.counts:
+            self.latest = self.stage  # which frees the memory of any later fit
+            self._fit_full_batches()
+            batches, n_open = self.full.widened(len(self.counts)), np.bincount(self.open.places)
+            for size in np.unique(n_open[n_open >= LEAST_DRAWS]).tolist():
+                self._fit_batches(batches, self.open, (n_open.cumsum() - size)[n_open == size, None] + np.arange(size))
+            terms, variances, weights = batches.sums, batches.variances, batches.weights[:, None, None]
+            terms /= weights
+            variances /= weights**2
+            self.latest = _Fit(self.counts, terms, variances, SharedFit(self.design, self.order[: len(terms)], terms))
+        return self.latest
+
+    def _fit_batches(self, batches: _Batches, draws: _Draws, picks: Ints) -> None:
+        """Add to `batches` one more for each line of `picks`, which holds the numbers of some of a scenario's draws."""
+        n, size, places = self.block.n_players, picks.shape[1], draws.places[picks[:, 0]]
+        live = self.design.live(self.order[places])
         # Later batches start from a better guess, so they weigh more.
-        weights = size * np.sqrt(1 + n_earlier)
-        for place, full, weight, mean, variance, guess in zip(places.tolist(), earlier, weights, *terms, strict=True):
-            both = _FullBatches(1, weight, weight * mean, weight**2 * variance, guess.copy())
-            if full:
-                both.count += full.count
-                both.weight += full.weight
-                both.sums += full.sums
-                both.variances += full.variances
-            self.terms[place], self.variances[place] = both.sums / both.weight, both.variances / both.weight**2
-            if size == BATCH:
-                self.full_batches[place] = both
-
-    def _square(self, terms: Floats) -> Terms:
-        n = self.block.n_players
-        pairs = np.zeros((len(terms), n, n))
-        pairs[:, self.shared.first, self.shared.second] = terms[:, n:]
-        return Terms(terms[:, :n], pairs + pairs.mT)
-
-    def _flat(self, terms: Terms) -> Floats:
-        return np.c_[terms.values, terms.pairs[:, self.shared.first, self.shared.second]]
+        weights = size * np.sqrt(1 + batches.counts[places])
+        alone = live.sum(axis=1) < 2  # a single live player gets the whole total
+        totals = self.totals[self.order[places[alone]], None]
+        batches.sums[places[alone], :n] += (weights[:, None] * live)[alone, :, None] * totals
+        many, step = np.flatnonzero(~alone), max(CHUNK_CELLS // (max(size, n) * n), 1)
+        for part in (many[start : start + step] for start in range(0, len(many), step)):
+            at, weight, present = places[part], weights[part, None], unpack(draws.coalitions[picks[part]], n)
+            scenarios, n_earlier = self.order[at], batches.counts[at]
+            gaps, guesses = self.design.gaps(scenarios), self.stage.shared.guesses(at, scenarios)
+            guesses[n_earlier > 0] = batches.guesses[at[n_earlier > 0]]
+            for output in range(guesses.shape[2]):
+                totals, gains = self.totals[scenarios, output], draws.gains[picks[part], :, output]
+                metric = self.stage.shared.metric(at, gaps, output)
+                found = fit_batch(
+                    ScenarioDraws(live[part], gaps, totals, present, gains),
+                    Prior(self.design.square(guesses[..., output]), metric, 1 + n_earlier),
+                    self.block.index.name,
+                    self.pairs.index,
+                )
+                batches.sums[at, :, output] += weight * self.design.flat(found.mean)
+                batches.variances[at, :, output] += weight**2 * self.design.flat(found.variance)
+                batches.guesses[at, :, output] = self.design.flat(found.guess)
+        batches.counts[places] += 1
+        batches.weights[places] += weights
 
     # Estimating
 
-    def _expansions(self) -> tuple[Floats, Floats]:
-        """w / q and q, for the sampled scenarios."""
-        sampled, rest = np.split(self.order, [len(self.counts)])
+    def _expansions(self, n_sampled: int) -> tuple[Floats, Floats]:
+        """w / q and q, for a sample of so many scenarios."""
+        sampled, rest = np.split(self.order, [n_sampled])
         chances = np.minimum(self.importance[sampled] * (self.priorities[rest[0]] if len(rest) else np.inf), 1)
         return self.block.scenarios.weights[sampled] / chances, chances
 
     @property
     def n_tries(self) -> float:
         """A rule shows in about a third of its scenario's draws, and never in a scenario that is not sampled."""
-        return min(1 / float(3 * self._expansions()[0] ** 2 @ (1 / self.counts)), self._scenario_tries)
-
-    @property
-    def _scenario_tries(self) -> float:
-        return len(self.counts) if len(self.counts) < len(self.order) else np.inf
-
-    def _variance_parts(self, expansions: Floats, chances: Floats) -> tuple[Floats, Floats]:
-        """What more scenarios would remove, and what more draws in each would."""
-        unsure = expansions**2 * (1 - chances)
-        between = np.einsum("s,sto->to", unsure, np.square(self.terms - self.predictions) - self.variances)
-        return between, np.einsum("s,sto->to", expansions**2, self.variances)
+        in_draws = 1 / float(3 * self._expansions(len(self.counts))[0] ** 2 @ (1 / self.counts))
+        return min(in_draws, len(self.counts)) if len(self.counts) < len(self.order) else in_draws
 
     def estimate(self) -> Estimate:
-        block, n = self.block, self.block.n_players
-        expansions, chances = (array[:, None, None] for array in self._expansions())
-        residuals = self.terms - self.predictions
-        values = (expansions * residuals).sum(axis=0) + self.predicted_mean
-        errors, within = expansions * np.sqrt(1 - chances) * residuals, expansions**2 * chances * self.variances
+        block, n, fit = self.block, self.block.n_players, self._fit()
+        expansions, chances = (array[:, None, None] for array in self._expansions(len(self.counts)))
+        residuals = fit.terms - fit.shared.held_out
+        values = (expansions * residuals).sum(axis=0) + fit.shared.mean
+        errors, within = expansions * np.sqrt(1 - chances) * residuals, expansions**2 * chances * fit.variances
         variance = (errors**2 + within).sum(axis=0)
         # Satterthwaite's degrees of freedom. One scenario's residual has one, and a batch one fewer than its draws.
         uncertainty = (errors**4 + within**2 / (self.counts[:, None, None] - 1)).sum(axis=0)
@@ -310,14 +336,14 @@ class _PairedRow:
 
         n_draws, jump = self.counts.sum(), np.abs(values[:n]).max(axis=0)
         if self.n_flips:
-            is_zero = np.r_[self.is_unseen, self.is_unseen[self.shared.first] | self.is_unseen[self.shared.second]]
+            is_zero = np.r_[self.is_unseen, self.is_unseen[self.design.first] | self.is_unseen[self.design.second]]
             variance[is_zero] = np.minimum(values**2 + variance, rare_event_variance(jump, self.n_flips))[is_zero]
             values[is_zero], factor[:, is_zero] = 0, 0
         if block.index.name == "shapley":
             shares = variance[:n] * ~(self.is_unseen[:, None] & (self.n_flips > 0)) + 1e-300 * (values[:n] != 0)
             gap = block.full[self.row] - block.empty[self.row] - values[:n].sum(axis=0)
             values[:n] += gap * np.divide(shares, shares.sum(axis=0), out=np.zeros_like(shares), where=shares > 0)
-        rare = rare_event_variance(jump, n_draws) * self.shared.can_act[:, None]
+        rare = rare_event_variance(jump, n_draws) * self.design.can_act[:, None]
         found = Estimate(values, variance, dof, factor, np.array(False)).plus(rare, np.full_like(rare, np.inf))
         found = replace(found, dof=np.minimum(found.dof + 2, n_draws))
         low, high = np.sort(self.pairs.members, axis=1).T

@@ -7,11 +7,18 @@ g_bi g_bj times a curvature. Call either product x_bt. The slope or curvature ma
 
 where the traits are a constant, the scenario's total, and the background row's leading principal components. The fit
 gives each scenario's own regression a guess to start from, and predicts the scenarios that are not sampled.
+
+The scenarios also share the directions in which features interact. With T_b a scenario's matrix of pairs and a_b its
+values, the sum of T_b T_b + a_b a_b' over the other scenarios, in units of the distances, is the metric of b's kernel.
+It is a kind of average gradient outer product.
 """
+
+from functools import cached_property
 
 import numpy as np
 
 from shapband.core.protocol import Block, Scenarios
+from shapband.estimators.interactions.fit import Singles, Terms
 from shapband.estimators.strata import chunks
 from shapband.support.arrays import Floats, Ints, Masks, unpack
 
@@ -23,10 +30,18 @@ PENALTY = 1.0
 LEAST_SCENARIOS = 8
 MOST_DECOMPOSED = 1024
 """Background rows from which the components are found."""
+MOST_IN_METRIC = 256
+"""Scenarios from which the metric is found."""
+LEAST_SQUARED_GAP = 0.25
+"""Keeps the noise of a feature that is nearly equal in the two rows out of the metric."""
+GAP_POWER = 0.8
+"""A feature's effect grows as this power of its distance: 1 for a smooth model, and less for trees."""
+VALUES_SHARE = 0.3
+"""Of the values in the metric, against 1 for the pairs."""
 
 
-class SharedFit:
-    """For one explained row. Its terms are all the players and then all the pairs."""
+class SharedDesign:
+    """The regressors for one explained row. Its terms are all the players and then all the pairs."""
 
     def __init__(self, block: Block, row: int) -> None:
         self.block, self.row = block, row
@@ -44,48 +59,56 @@ class SharedFit:
         self.can_act = np.zeros(n_terms, bool)
         """Whether all of a term's players are live in some scenario."""
         for part in chunks(len(weights), n):
-            live, gaps = self.describe(np.arange(len(weights))[part])
+            live, gaps = self.live(np.arange(len(weights))[part]), self.gaps(np.arange(len(weights))[part])
             self.can_act |= np.r_[live.any(axis=0), (1.0 * live.T @ live)[self.first, self.second] > 0]
             for k, weighted in enumerate(self.traits[part].T * weights[part]):
                 self.mean_regressors[:n, k] += weighted @ gaps
                 self.mean_regressors[n:, k] += (gaps.T * weighted @ gaps)[self.first, self.second]
-        self.coefficients = np.zeros((*self.mean_regressors.shape, block.full.shape[1]))
 
-    def describe(self, scenarios: Ints) -> tuple[Masks, Floats]:
-        """(scenarios, players): who is live, and g."""
-        block = self.block
-        live = unpack(block.differs(np.full(len(scenarios), self.row), scenarios), block.n_players)
+    def live(self, scenarios: Ints) -> Masks:
+        return unpack(self.block.differs(np.full(len(scenarios), self.row), scenarios), self.block.n_players)
+
+    def gaps(self, scenarios: Ints) -> Floats:
+        """(scenarios, players): g."""
+        block, live = self.block, self.live(scenarios)
         if block.levels is None or block.scenarios.levels is None:
-            return live, live.astype(np.float64)
-        return live, (block.levels[self.row] - block.scenarios.levels[scenarios]) * live
+            return live.astype(np.float64)
+        return (block.levels[self.row] - block.scenarios.levels[scenarios]) * live
 
-    def predict(self, scenarios: Ints) -> Floats:
-        """(scenarios, terms, outputs)."""
-        gaps = self.describe(scenarios)[1]
-        regressors = np.c_[gaps, gaps[:, self.first] * gaps[:, self.second]]
-        return regressors[..., None] * np.tensordot(self.traits[scenarios], self.coefficients, (1, 1))
+    def square(self, terms: Floats) -> Terms:
+        n = self.block.n_players
+        pairs = np.zeros((len(terms), n, n))
+        pairs[:, self.first, self.second] = pairs[:, self.second, self.first] = terms[:, n:]
+        return Terms(terms[:, :n], pairs)
 
-    @property
-    def mean(self) -> Floats:
-        """The prediction's weighted mean over all the scenarios."""
-        return np.einsum("tk,tko->to", self.mean_regressors, self.coefficients)
+    def flat(self, terms: Terms) -> Floats:
+        return np.concatenate([terms.values, terms.pairs[:, self.first, self.second]], axis=1)
 
-    def fit(self, scenarios: Ints, terms: Floats) -> Floats:
-        """Take estimates, (scenarios, terms, outputs), and return each one's prediction from the others.
 
-        A term's fit is scaled by the share of those predictions that proves true, so a useless one comes to nothing.
-        """
-        held_out = np.zeros_like(terms)
-        if len(scenarios) < LEAST_SCENARIOS:
-            return held_out
-        gaps, traits = self.describe(scenarios)[1], self.traits[scenarios]
+class SharedFit:
+    """Of the sampled scenarios' estimates, (scenarios, terms, outputs). Elsewhere, `places` number those scenarios.
+
+    A term's fit is scaled by the share of its held-out predictions that proves true, so a useless one comes to nothing.
+    """
+
+    def __init__(self, design: SharedDesign, scenarios: Ints, terms: Floats) -> None:
+        self.design, self.scenarios, self.terms = design, scenarios, terms
+        self.coefficients = np.zeros((*design.mean_regressors.shape, terms.shape[2]))
+        self.held_out = np.zeros_like(terms)
+        """Each scenario's prediction from the others."""
+        if len(scenarios) >= LEAST_SCENARIOS:
+            self._regress()
+
+    def _regress(self) -> None:
+        design, terms = self.design, self.terms
+        gaps, traits = design.gaps(self.scenarios), design.traits[self.scenarios]
         n, n_traits = gaps.shape[1], traits.shape[1]
         products = (traits[..., None] * traits[:, None]).reshape(len(traits), -1)
         # A scenario with large terms has large errors too.
         sizes = np.square(terms[:, n:]).sum(axis=(1, 2)) + 1e-300
         weights = 1 / (1 + sizes / sizes.mean())
-        gaps, first, second = np.c_[gaps, np.ones(len(gaps))], np.r_[:n, self.first], np.r_[[n] * n, self.second]
-        for part in chunks(len(first), len(scenarios)):
+        gaps, first, second = np.c_[gaps, np.ones(len(gaps))], np.r_[:n, design.first], np.r_[[n] * n, design.second]
+        for part in chunks(len(first), len(terms)):
             x, y = gaps[:, first[part]] * gaps[:, second[part]], terms[:, part]
             squares = weights[:, None] * x**2
             penalty = PENALTY * squares.mean(axis=0)[:, None, None] + 1e-100
@@ -93,10 +116,65 @@ class SharedFit:
             coefficients = inverse @ np.tensordot(traits.T * weights, x[..., None] * y, 1).transpose(1, 0, 2)
             leverage = (squares * (products @ inverse.reshape(len(inverse), -1).T))[..., None]
             found = (x[..., None] * np.tensordot(traits, coefficients, (1, 1)) - leverage * y) / (1 - leverage)
-            proven = np.tensordot(weights, found * y, 1) / (np.tensordot(weights, found**2, 1) + 1e-300)
-            self.coefficients[part] = coefficients * proven.clip(0, 1)[:, None]
-            held_out[:, part] = found * proven.clip(0, 1)
-        return held_out
+            agreement, size = np.tensordot(weights, found * y, 1), np.tensordot(weights, found**2, 1)
+            self.coefficients[part] = coefficients * _share(agreement, size)[:, None]
+            # A scenario enters both sums, as a target and through the others' predictions. Left in, its own noise would
+            # leak into its guess, and the largest pairs would come out low by a third of a standard error.
+            own = 2 * weights[:, None, None] * found * (y - found)
+            self.held_out[:, part] = found * _share(agreement - own, size - own)
+
+    def _predict(self, scenarios: Ints) -> Floats:
+        design, gaps = self.design, self.design.gaps(scenarios)
+        regressors = np.c_[gaps, gaps[:, design.first] * gaps[:, design.second]]
+        return regressors[..., None] * np.tensordot(design.traits[scenarios], self.coefficients, (1, 1))
+
+    @property
+    def mean(self) -> Floats:
+        """The weighted mean over all the scenarios of their predictions, which are held out where they are sampled."""
+        own_influence = self._predict(self.scenarios) - self.held_out
+        in_all = np.einsum("tk,tko->to", self.design.mean_regressors, self.coefficients)
+        return in_all - np.tensordot(self.design.block.scenarios.weights[self.scenarios], own_influence, 1)
+
+    def guesses(self, places: Ints, scenarios: Ints) -> Floats:
+        """(scenarios, terms, outputs), without their own draws. Some may have been sampled since this fit."""
+        found, is_known = np.empty((len(places), *self.terms.shape[1:])), places < len(self.terms)
+        found[is_known] = self.held_out[places[is_known]]
+        if not is_known.all():
+            found[~is_known] = self._predict(scenarios[~is_known])
+        return found
+
+    def metric(self, places: Ints, gaps: Floats, output: int) -> Singles:
+        """(scenarios, players, players), without their own draws."""
+        if len(self.terms) < LEAST_SCENARIOS:
+            return np.zeros((len(gaps), gaps.shape[1], gaps.shape[1]), np.float32)
+        metric = self._outer_products[output].take(places, axis=0, mode="clip")
+        scales = (np.sign(gaps) * np.abs(gaps) ** GAP_POWER).astype(np.float32)
+        return metric * scales[..., None] * scales[:, None]
+
+    @cached_property
+    def _outer_products(self) -> list[Singles]:
+        """For each output, their sum without each of the first scenarios in turn, and last the whole sum.
+
+        Large scenarios count less than their size.
+        """
+        found = []
+        gaps = self.design.gaps(self.scenarios[:MOST_IN_METRIC])
+        per_gap = (gaps / (gaps**2 + LEAST_SQUARED_GAP)).astype(np.float32)
+        for terms in np.moveaxis(self.terms[:MOST_IN_METRIC], 2, 0):
+            columns = []
+            for part, share in zip(self.design.square(terms), (VALUES_SHARE, 1), strict=True):
+                part = part.reshape(*gaps.shape, -1)
+                sizes = np.einsum("sij,sij->s", part, part)
+                columns.append(part * np.sqrt(share / (sizes + sizes.mean() + 1e-300))[:, None, None])
+            roots = np.concatenate(columns, axis=2, dtype=np.float32) * per_gap[..., None]
+            # Those before plus those after: taking a dominant scenario off the total would leave only rounding.
+            own = np.pad(roots @ roots.mT, ((1, 2), (0, 0), (0, 0)))
+            found.append(own.cumsum(axis=0)[:-2] + own[::-1].cumsum(axis=0)[::-1][2:])
+        return found
+
+
+def _share(part: Floats, whole: Floats) -> Floats:
+    return np.divide(part, whole, out=np.zeros_like(part), where=whole > 0).clip(0, 1)
 
 
 def _components(scenarios: Scenarios) -> Floats:
