@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import skops.io
+from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeRegressor
 
 import shapband
+from shapband.cli import writing
 from shapband.core.options import Options
 
 BASE = "explain model.py:predict data.csv --background background.csv --id key"
@@ -310,3 +313,44 @@ def test_noisy_reaches_the_library(command, wide, monkeypatch, option, noisy):
     command(f"{BASE} --rows 0 --budget 600 {option}")
     command(f"text words.py:length 'two words' --budget 600 {option}")
     assert given == [noisy, noisy]
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.shapband"])
+@pytest.mark.parametrize("has_names", [True, False])
+def test_each_row_has_its_own_target(command, has_names, out):
+    X, y = load_iris(return_X_y=True, as_frame=True)
+    X, y = X[::5], np.array(["rose", "tulip", "aster"])[y[::5]]
+    model = LogisticRegression().fit(given := X if has_names else X.to_numpy(), y)
+    skops.io.dump(model, "model.skops")
+    X.assign(kind=y).to_csv("data.csv", index=False)
+    command(f"explain model.skops data.csv --target kind --scale prediction --out {out}")
+    frame = pd.read_csv(out) if out == "out.csv" else shapband.load(out).to_frame()
+    for row, label in enumerate(y):
+        column, own = list(model.classes_).index(label), frame[frame.row == row]
+        assert set(own.output) == {label}
+        np.testing.assert_allclose(own.value.sum() + own.base_value, model.predict_proba(given)[row, column])
+    X.assign(kind=["daisy", *y[1:]]).to_csv("data.csv", index=False)
+    assert "in the row 0" in command("explain model.skops data.csv --target kind", code=1).err
+    for name in ("explain", "loss"):
+        assert "--target: there is no 'sort'" in command(f"{name} model.skops data.csv --target sort", code=1).err
+
+
+def test_a_baseline_and_names_for_a_file_without_a_header(command):
+    Path("model.py").write_text("def price(rows):\n    return 2 * rows.lines + rows.data / 10\n")
+    Path("data.csv").write_text("3,51\n")
+    command("explain model.py:price data.csv --header 0 --columns lines,data --baseline 1 --out out.csv")
+    assert pd.read_csv("out.csv").set_index("feature").value.to_dict() == pytest.approx({"lines": 4, "data": 5})
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+def test_json_holds_the_frame_to_the_last_digit(command, monkeypatch, suffix):
+    monkeypatch.setattr(writing, "GROUP_LINES", 4)
+    Path("model.py").write_text("def f(rows):\n    return rows.a.clip(upper=1e30).fillna(0) / 3 + rows.b.str.len()\n")
+    Path("data.csv").write_text('a,b\n2,"say ""é"""\n-1e22,back\\slash\n,x\n1e-7,y\ninf,z\n', "utf-8")
+    for out in (suffix, "parquet"):
+        command(f"explain model.py:f data.csv --out out.{out}")
+    text = Path(f"out.{suffix}").read_text("utf-8")
+    lines = json.loads(text) if suffix == "json" else list(map(json.loads, text.splitlines()))
+    expected = pq.read_table("out.parquet").to_pylist()
+    expected[8]["feature_value"] = None
+    assert repr(lines) == repr(expected)

@@ -201,12 +201,12 @@ def test_extra_columns_need_naming_when_the_model_only_counts_its_inputs(read):
     model, content = Inputs(None, [Input("number")] * 2), "key,a,b,y\n007,1,2,0\n1e3,3,4,1\n"
     with pytest.raises(ValueError, match=r"takes 2 columns but does not name them.*--drop.*--id.*--columns"):
         read(content, model)
-    frame = read(content, model, id="KEY", drop=["y"])
+    frame = read(content, model, id="KEY", not_inputs={"--drop": ["y"]})
     assert frame.to_dict("index") == {"007": {"a": 1, "b": 2}, "1e3": {"a": 3, "b": 4}}
     data, background = read(content, model, background="b,a\n5,6\n", columns=["A", "b"])
     assert list(data) == list(background) == ["A", "b"] and list(background.iloc[0]) == [6, 5]
     with pytest.raises(ValueError, match="line 4 has no id"):
-        read(content + " ,5,6,0\n", model, id="key", drop=["y"])
+        read(content + " ,5,6,0\n", model, id="key", not_inputs={"--drop": ["y"]})
 
 
 def test_workbooks(read, tmp_path):
@@ -300,7 +300,7 @@ def formulas(path, stored, asks_to_compute):
 def test_a_formula_counts_only_with_its_result(read, tmp_path, stored, asks_to_compute, expected):
     warnings.filterwarnings("ignore", ".*row of totals")
     formulas(tmp_path / "data.xlsx", stored, asks_to_compute)
-    assert list(read(None, Inputs(), "data.xlsx", drop=["b"]).a) == [1, 2]
+    assert list(read(None, Inputs(), "data.xlsx", not_inputs={"--drop": ["b"]}).a) == [1, 2]
     if expected is None:
         with pytest.raises(ValueError, match=r"cell B3 of sheet 'Sheet' .*'=A3-1', with no stored result"):
             read(None, Inputs(), "data.xlsx")

@@ -45,7 +45,7 @@ def test_a_function(command, functions):
         ("model.py:liking", "in one way"),
         ("model.py:liking good --file model.py", "in one way"),
         ("model.py:liking --file none.txt", "none.txt: No such file"),
-        ("model.py:liking --messages model.py", "not UTF-8 JSON"),
+        ("model.py:liking --messages model.py", "is not JSON"),
         ("model.py:liking --messages chat.json --out chat.json", "would overwrite the input"),
         ("model.py good", "model.py:predict"),
         ("name good --endpoint 127.0.0.1", "whole URL"),
@@ -113,6 +113,8 @@ def test_an_endpoint(command, functions, monkeypatch):
         ("texts.jsonl", '{"k": 0, "review": "not good"}\n{"k": 1, "review": "very, good"}\n', "--column review"),
         ("texts.csv", 'review\nnot good\n"very, good"\n', ""),
         ("texts.csv", 'stars,key,review\n1,0,not good\n5,1,"very, good"\n', "--column review --id key"),
+        ("texts.csv", 'Stars, KEY, Review\n1, 0, not good\n5, 1, "very, good"\n', "--column review --id key"),
+        ("texts.csv", "1;not good\n5;very, good\n", "--column x1 --header 0"),
     ],
 )
 def test_a_file_of_texts(command, functions, name, content, options):
@@ -120,6 +122,17 @@ def test_a_file_of_texts(command, functions, name, content, options):
     assert "for 2 texts" in command(f"text model.py:liking --texts {name} {options} --out out.csv").out
     np.testing.assert_allclose(values(), [-1, 0, 0, 1], atol=1e-12)
     assert pd.read_csv("out.csv").row.tolist() == [0, 0, 1, 1]
+
+
+def test_blank_texts_other_encodings_and_separators_inside_one_column(command, functions):
+    Path("texts.csv").write_text("review\nnot good\ncafé; good\ngood\n", "cp1252")
+    assert "--encoding" in command("text model.py:liking --texts texts.csv", code=1).err
+    command("text model.py:liking --texts texts.csv --encoding cp1252 --out out.csv")
+    assert pd.read_csv("out.csv").feature.tolist() == ["not", "good", "café;", "good", "good"]
+    Path("texts.csv").write_text("key,review\na,good\nb,\nc,not good\n")
+    assert "left out: 'b'" in command("text model.py:liking --texts texts.csv --id key --out out.csv").err
+    assert pd.read_csv("out.csv").row.tolist() == ["a", "c", "c"]
+    assert "--column: there is no 'text'" in command("text model.py:liking --texts texts.csv --column text", 1).err
 
 
 def test_pairs_and_the_other_forms_of_a_data_sets_answer(command):

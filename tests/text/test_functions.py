@@ -88,6 +88,20 @@ def test_a_fitted_pipeline_gives_its_classes():
     np.testing.assert_allclose(result.values, by_definition(model.predict_proba, TEXT)[:, 1], atol=1e-12)
 
 
+def test_a_pipeline_that_counts_words_is_sampled_cheaply_unless_it_has_a_budget():
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    text = "the film was not bad but its plot is thin and very slow"
+    model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LogisticRegression(C=30))
+    model.fit(["bad film", "not bad", "thin and very slow", "its plot is good"], [0, 1, 0, 1])
+    result, truth = explain_text(model, text, scale="prediction"), by_definition(model.predict_proba, text)[:, 1]
+    assert (result.method, result.stop_reason) == ("kernel", "precision")
+    np.testing.assert_allclose(result.values, truth, atol=0.05 * np.abs(truth).max())
+    assert explain_text(model, text, budget=100).method == "surrogate"
+
+
 @pytest.mark.parametrize(
     ("labels", "scale", "link"),
     [("npp", "prediction", "identity"), ("npp", "margin", "logit"), ("abc", "margin", None)],

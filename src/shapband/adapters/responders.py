@@ -13,12 +13,14 @@ from shapband.adapters.outputs import as_payoffs
 from shapband.adapters.predictor import Predictor, predictor
 from shapband.adapters.probabilities import probabilities
 from shapband.support.arrays import Floats, Ints
+from shapband.support.checks import is_a
 from shapband.support.rounding import ROUNDING
 from shapband.support.terminal import clipped
 
 Prompt = str | tuple[str, str] | list[dict[str, Any]] | dict[str, list[int]]
 """A text, a pair of texts, a chat, or a local model's tokens as `{"ids": [...]}`."""
 DEFAULT_NEW_TOKENS = 64
+_CHEAP_STEP = 1024
 Deliver = Callable[[Sequence[int], Any], None]
 """Takes positions among the prompts, and their responses. May be called from any thread."""
 
@@ -35,6 +37,8 @@ class Responder(ABC):
     """The function that responds, unless `identity` names the model."""
     step = 64
     """How many prompts to take between checks of the deadline."""
+    is_cheap = False
+    """Whether a response is known to take less time than the surrogate's arithmetic would spend to save one."""
     rounding = ROUNDING
     classes: list[Any] | None = None
     exclusive = True
@@ -160,7 +164,8 @@ class ScoringFunction(_Batched):
 
     def __init__(self, model: Any, scale: str | None, batch_size: int | None) -> None:
         predict = predictor(model, scale)
-        super().__init__(predict.function, batch_size)
+        self.is_cheap = _counts_words(model)
+        super().__init__(predict.function, batch_size or (_CHEAP_STEP if self.is_cheap else None))
         self.finish, self.classes = replace(predict, function=np.asarray), predict.classes
         self.scale, self.code = predict.scale, model
         self.identity = ["scores", fingerprint(model), None if callable(model) else predict.scale]
@@ -182,6 +187,18 @@ class ScoringFunction(_Batched):
             return replace(own, function=np.asarray)(as_payoffs(own.function([prompt]), 1, "model"))[0, columns]
 
         return probabilities(self.code, self.finish, predictions, ask, is_binary=len(self.classes or ()) == 2)
+
+
+def _counts_words(model: Any) -> bool:
+    """Whether this is a scikit-learn pipeline that starts from counts of words, or a search that chose one."""
+    model = getattr(model, "best_estimator_", model)
+    if is_a(model, "sklearn.pipeline", "Pipeline"):
+        return _counts_words(model.steps[0][1])
+    if is_a(model, "sklearn.pipeline", "FeatureUnion"):
+        return all(_counts_words(part) for _, part in model.transformer_list)
+    return any(
+        is_a(model, "sklearn.feature_extraction.text", kind) for kind in ("CountVectorizer", "HashingVectorizer")
+    )
 
 
 class AnsweringFunction(_Batched):

@@ -22,6 +22,7 @@ from shapband.core.estimand import Estimand
 from shapband.core.options import Options
 from shapband.core.outcome import Outcome
 from shapband.core.protocol import Estimator
+from shapband.estimators.kernel import Kernel
 from shapband.games.function import FunctionGame
 from shapband.games.text.document import Document, TokenDocument, is_one_text
 from shapband.games.text.game import TextGame, play_together
@@ -38,6 +39,8 @@ from shapband.support.checks import check_count, check_number, is_a
 
 _TEXTS_AT_ONCE = 32
 """Their runs are stepped together. That fills a model's batches, and each run may hold some megabytes."""
+_CHEAP_CAP = 20
+"""Times the default cap, for a model that counts words."""
 _LIKELIHOODS = {"logprob": "log-probability", "probability": "probability"}
 """The names of these scores' scales."""
 
@@ -87,7 +90,7 @@ def explain_text(
     """Find how far each part of a text moved a classifier's score or a language model's answer.
 
     An evaluation is one prompt. With no budget, a run ends after at most 2,500 of them, or after 10 for each player if
-    that is more.
+    that is more. A scikit-learn pipeline that counts words is cheap, and gets 20 times as many.
 
     Parameters
     ----------
@@ -331,9 +334,17 @@ def _plan(scorer: Scorer, names: list[str], options: Options) -> Plan:
     budget = options.budget and max(options.budget - aside, 1)
     cap = default_cap(len(names)) - 2 - aside  # the loop adds the whole and the empty text
     plan = Plan.of(replace(options, budget=budget, default_cap=cap), names, None)
+    if scorer.responder.is_cheap and _suits_kernel(plan):
+        plan = Plan(replace(plan.options, default_cap=_CHEAP_CAP * cap), plan.estimand, Kernel())
     _loop(names, plan, options, Clock(None))  # refuses a budget that is too small
     load_code(plan)
     return plan
+
+
+def _suits_kernel(plan: Plan) -> bool:
+    """For a cheap model. KernelSHAP takes about twice the surrogate's evaluations, and a tenth of its time."""
+    is_rationed = plan.options.budget is not None or plan.options.budget_fraction is not None
+    return plan.automatic and plan.index.name == "shapley" and not (plan.estimand.pairs or is_rationed)
 
 
 def _loop(names: list[str], plan: Plan, options: Options, clock: Clock) -> BlockLoop:

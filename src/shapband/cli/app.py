@@ -3,6 +3,7 @@
 A command's own module is imported only when it runs, so that `--help` is quick.
 """
 
+import gc
 import os
 import sys
 import traceback
@@ -77,14 +78,21 @@ _RUN = [
     _option("--archive FILE", "A file that keeps every evaluation, so that none is paid twice.", Path),
     _switch("--progress/--no-progress", "Show a bar. By default, for long runs in a terminal.", None),
 ]
+_FILES = [
+    _option("--header LINE", "The header's line in a table, or 0 for none.", int),
+    _option("--sheet", "The sheet of a workbook."),
+    _option("--encoding", "Of text files.", default="utf-8"),
+]
 
 EXPLAIN = [
     Argument(["model"]),
     Argument(["data"], type=Path),
     _option("--background FILE", "The rows to compare with. By default, all of DATA.", Path),
+    _option("--baseline NUMBER", "Compare with one row that has this number in every column, such as 0.", float),
     _option("--rows START:STOP", "The rows of DATA to explain, from 0."),
     _option("--id COLUMN", "The column that names each row."),
     *_OUTPUT,
+    _option("--target COLUMN", "The column that names each row's own output to explain, such as its true class."),
     _repeated("--groups --group NAME=A,B", "Columns that move together."),
     _repeated("--fixed A,B", "Columns that keep the row's value and get no credit."),
     _option("--offset COLUMN", "A column of DATA that is added on the margin, such as the log of an exposure."),
@@ -93,27 +101,17 @@ EXPLAIN = [
     _option("--summarize N", "Reduce the background to N weighted rows.", int),
     *_RUN,
     _switch("--pilot", "Only print what the job would cost."),
-    _repeated("--columns A,B", "The model's inputs, in its order."),
+    _repeated("--columns A,B", "The model's inputs, in its order. With --header 0, it names the columns."),
     _repeated("--drop A,B", "Columns that are not inputs, such as the target."),
     _repeated("--type COLUMN=TYPE", "number, text, category, boolean, date, or a date's form."),
     _repeated("--missing TEXT", "What marks a missing cell, such as ?."),
     _option("--decimal MARK", "The decimal mark, where a file leaves doubt."),
-    _option("--header LINE", "The header's line, or 0 for none.", int),
-    _option("--sheet", "The sheet of a workbook."),
-    _option("--encoding", "Of text files.", default="utf-8"),
+    *_FILES,
     _repeated("--trust TYPE", "Let a skops file use this type."),
     _switch("--trust-pickle", "Load a pickle, which can run any code."),
 ]
-_NOT_FOR_LOSS = (
-    "pilot",
-    "imputation",
-    "class_names",
-    "setting",
-    "method",
-    "budget",
-    "interactions",
-    "pair_index",
-)
+_NOT_FOR_LOSS = ("pilot", "imputation", "class_names", "setting", "interactions", "pair_index")
+_OWN_IN_LOSS = ("target", "method", "budget")
 LOSS = [
     *EXPLAIN[:2],
     _option(
@@ -125,17 +123,18 @@ LOSS = [
     _switch("--population/--no-population", "Whether intervals treat the rows as a sample (the default).", True),
     _option("--method", "auto, exact or permutation.", default="auto"),
     _option("--budget", "Cap on all the model's evaluations, or with --per-row on those for each row.", int),
-    *(option for option in EXPLAIN[2:] if option.name not in _NOT_FOR_LOSS),
+    *(option for option in EXPLAIN[2:] if option.name not in (*_NOT_FOR_LOSS, *_OWN_IN_LOSS)),
 ]
 TEXT = [
     Argument(["model"]),
     Argument(["text"], required=False),
-    _option("--file FILE", "A UTF-8 file that holds the text.", Path),
+    _option("--file FILE", "A file that holds the text.", Path),
     _option("--messages FILE", "A JSON file that holds a list of chat messages.", Path),
     _option("--pair TEXT", "The second text of a pair, as rerankers take, or the context for a question."),
     _option("--texts FILE", "A data set: a text on each line, a JSON list, JSON Lines, or a table.", Path),
     _repeated("--column NAME", "The column of --texts that holds the texts. Name two for pairs."),
     _option("--id COLUMN", "The column of --texts that names each text."),
+    *_FILES,
     *_OUTPUT,
     _option("--unit", "The players: word (the default), token or sentence."),
     _repeated("--span TEXT", "Make this part of the text a player."),
@@ -159,6 +158,8 @@ DEMO = [_option("--out FILE", "Where to write the report. By default, report.htm
 
 
 INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+"""At Python's default, a short run spends much of its time searching the imported libraries for garbage."""
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -215,6 +216,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             said.add(text)
             tqdm.write(f"Warning: {text}", file=sys.stderr)
 
+    if arguments is None:  # The process is the command's own.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

@@ -1,6 +1,5 @@
 """`shapband explain`."""
 
-import codecs
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,30 +25,26 @@ from shapband.core.result import renamed_labels
 from shapband.games.players import Players
 from shapband.support.checks import listed
 
-_OFFSET = "--offset"
-"""The label of the offsets in the frames of DATA."""
+_OFFSET, _TARGET = "--offset", "--target"
+"""The labels of those options' columns in the frames of DATA."""
 
 
 def run(given: Any) -> None:
-    loaded = load(given)
+    if given.target and (given.output or given.pilot):
+        raise ValueError("--target gives each row its own output, so it cannot go with --output or --pilot.")
+    loaded = load(given, {_TARGET: [given.target] if given.target else []})
     data, rows, keywords = loaded.data, loaded.rows, loaded.keywords
     keywords |= pair_keywords(given, partial(_player, loaded))
     if given.offset:
-        data.add_numbers(_OFFSET, given.offset, "--offset")
+        data.add_column(given.offset, Input("number"), _OFFSET)
         keywords["offset"] = 0.0  # Each call brings its rows' own.
+    if given.target:
+        data.add_column(given.target, Input("category", tuple(loaded.classes)) if loaded.classes else Input(), _TARGET)
     in_parts = writing.holds_lines(given.out) and given.deadline is None and len(rows) > job.FIRST_ROWS
     if in_parts and not given.pilot:
         keywords["progress"] = False  # A job has a bar of its own.
     with workers_of(given) as workers:
-        explainer = FrameExplainer(
-            loaded.model,
-            loaded.background,
-            loaded.arrays,
-            given.summarize,
-            loaded.class_names,
-            workers=workers,
-            **keywords,
-        )
+        explainer = FrameExplainer(loaded, bool(given.target), workers=workers, **keywords)
         if given.pilot:
             print(explainer.pilot(data.frame(rows[:: max(1, len(rows) // 1000)]), len(rows)))
         elif in_parts:
@@ -65,7 +60,7 @@ class Loaded(NamedTuple):
     data: Source
     rows: range
     background: Any
-    """A frame, unless the imputation needs none."""
+    """As the model takes it, and summarized if that was asked for."""
     arrays: list[str] | None
     """The names of the columns, if the model takes arrays."""
     classes: list[Any]
@@ -76,9 +71,9 @@ class Loaded(NamedTuple):
     files: list[WatchedFile]
 
 
-def load(given: Any, not_inputs: Sequence[str] = ()) -> Loaded:
-    keywords, chosen_rows, options = common_keywords(given), _rows(given.rows), _read_options(given)
-    options = replace(options, drop=[*options.drop, *not_inputs])
+def load(given: Any, not_inputs: dict[str, Sequence[str]]) -> Loaded:
+    """`not_inputs` has the columns that the command's own options name, by option."""
+    keywords, chosen_rows, options = common_keywords(given), _rows(given.rows), _read_options(given, not_inputs)
     if given.by and not (given.out and given.out.suffix.lower() == ".html"):
         raise ValueError("--by adds cohorts to a report. Add --out report.html, or leave it out.")
     groups = pairs(given.groups, "--groups", "size=height,width")
@@ -88,9 +83,13 @@ def load(given: Any, not_inputs: Sequence[str] = ()) -> Loaded:
         if not path.is_file():
             raise ValueError(f"{path} is not a file." if path.exists() else f"There is no file {path}.")
     writing.check_paths(given.out, given.archive, [model_file.path, *paths])
-    needs_background = given.imputation != "tree_path"
-    if not needs_background and (given.background or given.summarize):
-        raise ValueError("--imputation tree_path uses no background. Leave out --background and --summarize.")
+    needs_background = given.imputation != "tree_path" and given.baseline is None
+    if given.imputation == "tree_path" and (given.background or given.summarize or given.baseline is not None):
+        raise ValueError(
+            "--imputation tree_path uses no background. Leave out --background, --baseline and --summarize."
+        )
+    if given.baseline is not None and (given.background or given.summarize):
+        raise ValueError("--baseline is the whole background. Leave out --background and --summarize.")
 
     model = load_model(given.model, items(given.trust), given.trust_pickle)
     inputs = inputs_of(model)
@@ -105,8 +104,8 @@ def load(given: Any, not_inputs: Sequence[str] = ()) -> Loaded:
             f"{given.data} has one row, and a row compared with itself has only values of 0. "
             "Give the rows to compare it with as --background FILE."
         )
-    background = sources[-1].frame() if needs_background else None
-    model, takes_arrays = _try_model(model, inputs, data.frame(rows[:2]) if background is None else background)
+    frame = sources[-1].frame() if needs_background else None
+    model, takes_arrays = _try_model(model, inputs, data.frame(rows[:2]) if frame is None else frame)
 
     def columns(texts: list[str], option: str) -> list[str]:
         return [names[at] for at in find(items(texts), names, option, "the model's inputs")]
@@ -122,6 +121,9 @@ def load(given: Any, not_inputs: Sequence[str] = ()) -> Loaded:
     )
     cohorts = data.other_columns([given.by], Input(), rows, "--by").iloc[:, 0] if given.by else None
     arrays, files = names if takes_arrays else None, [model_file, *(source.table for source in sources)]
+    background = given.baseline if frame is None else native(frame, arrays)
+    if given.summarize is not None:
+        background = shapband.summarize(background, given.summarize)
     return Loaded(model, data, rows, background, arrays, classes, new_names, cohorts, keywords, files)
 
 
@@ -133,22 +135,14 @@ def _player(loaded: Loaded, name: str) -> str:
     return names[find([name], names, "--interactions", "the model's inputs")[0]]
 
 
-def _read_options(given: Any) -> ReadOptions:
+def _read_options(given: Any, not_inputs: dict[str, Sequence[str]]) -> ReadOptions:
     if given.decimal not in (None, ".", ","):
         raise ValueError(f"--decimal {given.decimal!r} is not a decimal mark. Use '.' or ','.")
-    try:
-        encoding = codecs.lookup(given.encoding).name
-    except LookupError:
-        raise ValueError(f"--encoding {given.encoding} is unknown. Try utf-8, cp1252 or utf-16.") from None
-    return ReadOptions(
-        encoding="utf-8-sig" if encoding == "utf-8" else encoding,
-        header=given.header,
-        sheet=given.sheet,
+    return ReadOptions.of(
+        given,
         decimal=given.decimal,
-        id=given.id,
-        offset=getattr(given, "offset", None),
         columns=items(given.columns),
-        drop=items(given.drop),
+        not_inputs={"--drop": items(given.drop), _OFFSET: [given.offset] if given.offset else [], **not_inputs},
         types=pairs(given.type, "--type", "zip=text", last=True),
         missing=given.missing,
     )
@@ -193,7 +187,7 @@ def _try_model(model: Any, inputs: Inputs, sample: pd.DataFrame) -> tuple[Any, b
 
 
 def _inputs(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.drop(columns=_OFFSET) if _OFFSET in frame else frame
+    return frame.drop(columns=[_OFFSET, _TARGET], errors="ignore")
 
 
 def _trimmed(rows: pd.DataFrame) -> pd.DataFrame:
@@ -203,30 +197,22 @@ def _trimmed(rows: pd.DataFrame) -> pd.DataFrame:
 class FrameExplainer:
     """Results name the frame's columns and rows, even where the model saw only arrays."""
 
-    def __init__(
-        self,
-        model: Any,
-        background: pd.DataFrame | None,
-        arrays: list[str] | None,
-        size: int | None,
-        names: Any,
-        **keywords: Any,
-    ) -> None:
-        """`arrays` names the columns of a model that takes arrays. `size` is that of the background's summary.
-
-        `names` renames the classes, unless it is empty.
-        """
-        self.arrays, self.names, self.batch_size = arrays, names, keywords["batch_size"]
+    def __init__(self, loaded: Loaded, has_targets: bool, **keywords: Any) -> None:
+        model, self.arrays, self.names = loaded.model, loaded.arrays, loaded.class_names
+        self.groups, self.fixed, self.batch_size = keywords["groups"], keywords["fixed"], keywords["batch_size"]
         self.options = Options(**{name: value for name, value in keywords.items() if hasattr(Options, name)})
         plain = predictor(model, keywords["scale"])
         self.predictor = add_offset(model, plain) if "offset" in keywords else plain
-        self.groups, self.fixed = keywords["groups"], keywords["fixed"]
-        rows = None if background is None else native(background, arrays)
-        rows = rows if size is None else shapband.summarize(rows, size)
-        self.explainer = shapband.Explainer(model, rows, **by_position(keywords, arrays))
+        # Rows that have their own outputs leave nothing for an `Explainer` to prepare.
+        keywords = by_position(keywords, self.arrays) | {"background": loaded.background}
+        self.explainer: Any = (
+            partial(shapband.explain, model, **keywords) if has_targets else shapband.Explainer(model, **keywords)
+        )
 
     def __call__(self, frame: pd.DataFrame) -> shapband.Result:
-        result = with_names(self.explainer(self._rows(frame)), _inputs(frame), self.arrays, self.groups, self.fixed)
+        own = {"target": _targets(frame)} if _TARGET in frame else {}
+        result = self.explainer(self._rows(frame), **own)
+        result = with_names(result, _inputs(frame), self.arrays, self.groups, self.fixed)
         return result.rename_outputs(self.names) if self.names else result
 
     def predict(self, frame: pd.DataFrame) -> np.ndarray:
@@ -248,8 +234,13 @@ class FrameExplainer:
         return RowsWithOffset(native, frame[_OFFSET].to_numpy(float)) if _OFFSET in frame else native
 
     def _native(self, frame: pd.DataFrame) -> Any:
-        frame = _inputs(frame)
-        return native(frame, self.arrays)
+        return native(_inputs(frame), self.arrays)
+
+
+def _targets(frame: pd.DataFrame) -> list[Any]:
+    if len(unknown := frame.index[frame[_TARGET].isna()]):
+        raise ValueError(f"--target is blank, or is none of the model's classes, in the row {unknown[0]}.")
+    return frame[_TARGET].tolist()
 
 
 def native(frame: pd.DataFrame, arrays: list[str] | None) -> Any:

@@ -77,9 +77,9 @@ class Source:
         """Columns of the same file that need not be the model's inputs, such as the target."""
         return self._scanned(names, wanted, option).frame(rows)
 
-    def add_numbers(self, key: str, name: str, option: str) -> None:
-        """From now on, frames end in this other column, under `key`."""
-        other = self._scanned([name], Input("number"), option)
+    def add_column(self, name: str, wanted: Input, key: str) -> None:
+        """From now on, frames end in this other column, under `key`: the option that names it."""
+        other = self._scanned([name], wanted, key)
         self.positions[key], self.columns[key] = other.positions[name], other.columns[name]
 
     def _scanned(self, names: list[str], wanted: Input, option: str) -> "Source":
@@ -149,9 +149,9 @@ def _locate(wanted: Sequence[str], names: Sequence[str], where: object) -> dict[
 def _choose_columns(model: Inputs, table: TableFile, id_position: int | None) -> tuple[list[str], list[str]]:
     """The inputs' names for the model, and in the files."""
     columns = table.options.columns
-    dropped = {id_position, *find(table.options.drop, table.names, "--drop", table.path)}
-    if table.options.offset:
-        dropped.update(find([table.options.offset], table.names, "--offset", table.path))
+    dropped = {id_position}
+    for option, names in table.options.not_inputs.items():
+        dropped.update(find(names, table.names, option, table.path))
     if columns:
         headers = [table.names[at] for at in find(columns, table.names, "--columns", table.path)]
     elif model.names:

@@ -1,11 +1,12 @@
 """`shapband lookup`. It does without pandas, whose import would take longer than all the rest."""
 
+import json
+import math
 import sys
 from collections import defaultdict
 from typing import Any
 
 from shapband.api.lookup import NotReached, stored_lines
-from shapband.cli.writing import write_json
 from shapband.present.wording import INDEX_NAMES
 from shapband.support.terminal import clipped, columns, number_format, plain
 
@@ -25,7 +26,8 @@ def run(given: Any) -> None:
         print(plain(error), file=sys.stderr)
         raise SystemExit(NOT_REACHED) from None
     if given.json:
-        write_json([table], sys.stdout.buffer, as_list=True)
+        objects = (json.dumps(_finite(line), ensure_ascii=False) for line in table.to_pylist())
+        sys.stdout.buffer.write(("[\n" + ",\n".join(objects) + "\n]\n").encode())
         return
     what = f": {INDEX_NAMES[about['index']]} on the {about['scale']} scale" if about else ""
     print(f"Row {plain(given.id)}{what}")
@@ -42,6 +44,11 @@ def run(given: Any) -> None:
     interval = f"{100 * about['confidence']:g}% interval" if about else "interval"
     for lines in answers.values():
         print(f"\n{_table(lines, interval)}")
+
+
+def _finite(line: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {name: None if type(cell) is float and not math.isfinite(cell) else cell for name, cell in line.items()}
 
 
 def _is_pair(line: dict[str, Any]) -> bool:

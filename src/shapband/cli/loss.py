@@ -20,7 +20,7 @@ def run(given: Any) -> None:
         raise ValueError("--by splits the rows into cohorts, so it needs --per-row.")
     if given.loss not in (None, *LOSSES) and ":" not in given.loss:
         raise ValueError(f"--loss {given.loss} is unknown. Use {listed(list(LOSSES))}, or a function as file.py:name.")
-    loaded = load(given, not_inputs=[*targets, *weights])
+    loaded = load(given, {"--target": targets, "--weights": weights})
     data, rows, arrays, keywords = loaded.data, loaded.rows, loaded.arrays, loaded.keywords
     if both := [name for name in targets if name in data.columns]:
         raise ValueError(f"--target {both[0]} is one of the model's inputs. Name the column that it predicts.")
@@ -32,16 +32,15 @@ def run(given: Any) -> None:
         keywords["weights"] = data.other_columns(weights, Input("number"), rows, "--weights").to_numpy(float)[:, 0]
     if given.offset:
         keywords["offset"] = data.other_columns([given.offset], Input("number"), rows, "--offset").to_numpy(float)[:, 0]
-    frame, background = data.frame(rows), None
-    if given.background or given.summarize or len(rows) < data.n_rows:
-        background = native(loaded.background, arrays)
-        background = shapband.summarize(background, given.summarize) if given.summarize else background
+    # DATA as its own background is predicted only once, and keeps its weights.
+    is_own = not (given.background or given.summarize or given.baseline is not None or len(rows) < data.n_rows)
+    frame = data.frame(rows)
     with workers_of(given) as workers:
         result = shapband.explain_loss(
             loaded.model,
             native(frame, arrays),
             y[:, 0] if len(targets) == 1 else y,
-            background,
+            None if is_own else loaded.background,
             loss=given.loss if given.loss in (None, *LOSSES) else load_model(given.loss, [], False),
             per_row=given.per_row,
             population=given.population,

@@ -1,5 +1,6 @@
 """Table files as chunks of cells, before anything is known of what the cells mean. There is a class for each format."""
 
+import codecs
 import csv
 import io
 import json
@@ -40,11 +41,20 @@ class ReadOptions:
     sheet: str | None = None
     decimal: str | None = None
     id: str | None = None
-    offset: str | None = None
     columns: Sequence[str] = ()
-    drop: Sequence[str] = ()
+    not_inputs: dict[str, Sequence[str]] = field(default_factory=dict)
+    """By the option that names them, such as `--drop`."""
     types: dict[str, str] = field(default_factory=dict)
     missing: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, given: Any, **more: Any) -> "ReadOptions":
+        """From the options that every command with a table has."""
+        try:
+            encoding = codecs.lookup(given.encoding).name
+        except LookupError:
+            raise ValueError(f"--encoding {given.encoding} is unknown. Try utf-8, cp1252 or utf-16.") from None
+        return cls("utf-8-sig" if encoding == "utf-8" else encoding, given.header, given.sheet, id=given.id, **more)
 
 
 class Chunk(NamedTuple):
@@ -113,14 +123,9 @@ class TableFile(WatchedFile):
     @contextmanager
     def _text(self) -> Iterator[TextIO]:
         """Arrow undoes any compression."""
-        try:
-            with io.TextIOWrapper(pa.input_stream(self.path), self.options.encoding, newline="") as file:
-                yield file
-        except UnicodeError:
-            raise ValueError(
-                f"{self.path} is not {self.options.encoding.removesuffix('-sig')} text. Name its encoding, as in "
-                "--encoding cp1252 or --encoding utf-16, or save it as UTF-8."
-            ) from None
+        encoding = self.options.encoding
+        with decoding(self.path, encoding), io.TextIOWrapper(pa.input_stream(self.path), encoding, newline="") as file:
+            yield file
 
     def _find_header(self, records: Iterable[Record], wanted: list[str]) -> Record:
         stated = self.options.header
@@ -182,6 +187,17 @@ class TableFile(WatchedFile):
             yield Chunk({at: cells[at :: len(self.names)] for at in positions}, np.array(lines))
 
 
+@contextmanager
+def decoding(path: Path, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise ValueError(
+            f"{path} is not {encoding.removesuffix('-sig')} text. Name its encoding, as in --encoding cp1252 or "
+            "--encoding utf-16, or save it as UTF-8."
+        ) from None
+
+
 def fold(name: str) -> str:
     """What is left of a name without its case, spacing and enclosing quotes."""
     name = unicodedata.normalize("NFKC", name).casefold().strip().strip("'\"")
@@ -204,7 +220,9 @@ class Delimited(TableFile):
 
         def agreement(separator: str) -> tuple[int, int]:
             widths = Counter(len(cells) for cells in csv.reader(head, delimiter=separator, skipinitialspace=True))
-            return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+            # In a file of one column, a few texts may hold any separator.
+            usual = [(count, width) for width, count in widths.items() if width > 1 and 2 * count >= widths[1]]
+            return max(usual, default=(0, 0))
 
         self.separator = max(",\t;|", key=agreement)
         # Spaces after separators are otherwise kept, since the model may have been fitted on them.

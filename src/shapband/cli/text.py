@@ -2,10 +2,13 @@
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import numpy as np
 
 from shapband.adapters.openai import Endpoint
 from shapband.api.explain_text import explain_text
@@ -20,7 +23,7 @@ from shapband.cli.keywords import (
     workers_of,
 )
 from shapband.cli.models import load_object, require, split_model
-from shapband.cli.tables import ReadOptions, open_table
+from shapband.cli.tables import ReadOptions, decoding, open_table
 from shapband.cli.writing import check_paths, finish
 from shapband.result import TextResults
 from shapband.support.checks import listed
@@ -75,33 +78,49 @@ def _text(given: Any) -> Any:
         raise ValueError("--column and --id name columns of --texts, and there is no --texts.")
     if given.pair is not None and (given.messages or given.texts):
         raise ValueError("--pair goes with TEXT or --file. For a data set of pairs, name two columns with --column.")
+    options = ReadOptions.of(given)
     if given.texts:
-        return _data_set(given.texts, given.column, given.id)
+        return _data_set(given.texts, given.column, options)
     if given.messages:
-        return _json(_read(given.messages, "JSON"), given.messages)
+        return _json(_read(given.messages, options), given.messages)
     # The last line's end belongs to the file, and would change a prompt.
-    text = _read(given.file, "text").removesuffix("\n") if given.file else given.text
+    text = _read(given.file, options).removesuffix("\n") if given.file else given.text
     return text if given.pair is None else (text, given.pair)
 
 
-def _read(path: Path, kind: str) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 {kind} ({error}).") from None
+def _read(path: Path, options: ReadOptions) -> str:
+    with decoding(path, options.encoding):
+        return path.read_text(options.encoding)
 
 
 def _json(content: str, source: object) -> Any:
     try:
         return json.loads(content)
     except ValueError as error:
-        raise ValueError(f"{source} is not UTF-8 JSON ({error}).") from None
+        raise ValueError(f"{source} is not JSON ({error}).") from None
 
 
-def _data_set(path: Path, columns: Sequence[str], id: str | None) -> Any:
-    if columns or id or path.suffix.lower() not in ("", ".txt", ".json", ".jsonl"):
-        return _column(path, columns, id)
-    content = _read(path, "text")
+def _data_set(path: Path, columns: Sequence[str], options: ReadOptions) -> Any:
+    """A Series of texts, pairs or chats, without those that are blank."""
+    import pandas as pd
+
+    is_table = columns or options.id or path.suffix.lower() not in ("", ".txt", ".json", ".jsonl")
+    texts, ids = _from_table(path, columns, options) if is_table else (_from_list(path, options), None)
+    series = pd.Series(texts, ids, object)
+    is_blank = np.array([_is_blank(text) for text in texts], bool)
+    if is_blank.all():
+        raise ValueError(f"{path} holds no texts.")
+    if is_blank.any():
+        warnings.warn(f"Blank texts in {path} are left out: {listed(series.index[is_blank].tolist())}.", stacklevel=1)
+    return series[~is_blank]
+
+
+def _is_blank(text: Any) -> bool:
+    return all(map(_is_blank, text)) if isinstance(text, tuple) else text is None or not str(text).strip()
+
+
+def _from_list(path: Path, options: ReadOptions) -> list[Any]:
+    content = _read(path, options)
     lines = {number: line for number, line in enumerate(content.split("\n"), 1) if line.strip()}
     if path.suffix.lower() == ".json":
         texts = _json(content, path)
@@ -114,24 +133,20 @@ def _data_set(path: Path, columns: Sequence[str], id: str | None) -> Any:
     return list(map(_with_tuple, texts))
 
 
-def _column(path: Path, columns: Sequence[str], id: str | None) -> Any:
-    """A Series of texts, pairs or chats."""
-    import pandas as pd
+def _from_table(path: Path, columns: Sequence[str], options: ReadOptions) -> tuple[list[Any], list[Any] | None]:
+    """The texts and any ids."""
+    from shapband.cli.frames import find
 
-    wanted = [*columns, *([id] if id else [])]
-    table = open_table(path, ReadOptions(), wanted)
-    if not columns and len(others := [name for name in table.names if name != id]) == 1:
-        columns, wanted = others, [*others, *wanted]
-    if len(columns) not in (1, 2) or not set(wanted) <= set(table.names):
-        raise ValueError(
-            f"{path} has the columns {listed(table.names)}. Name one of them in --column, or two for pairs, and "
-            "optionally one in --id."
-        )
-    positions = [table.names.index(name) for name in wanted]
-    chunks = list(table.chunks(sorted(set(positions))))
-    cells = [[cell for chunk in chunks for cell in chunk.columns[at].to_pylist()] for at in positions]
-    texts = list(zip(*cells[:2], strict=True)) if len(columns) == 2 else list(map(_with_tuple, cells[0]))
-    return pd.Series(texts, cells[-1] if id else None, object)
+    ids = [options.id] if options.id else []
+    table = open_table(path, options, [*columns, *ids])
+    of_ids = find(ids, table.names, "--id", path)
+    of_texts = find(columns, table.names, "--column", path) or sorted({*range(len(table.names))} - {*of_ids})
+    if len(of_texts) not in ((1, 2) if columns else (1,)):
+        raise ValueError(f"{path} has the columns {listed(table.names)}. Name one in --column, or two for pairs.")
+    chunks = list(table.chunks(sorted({*of_texts, *of_ids})))
+    cells = [[cell for chunk in chunks for cell in chunk.columns[at].to_pylist()] for at in (*of_texts, *of_ids)]
+    texts = list(zip(*cells[:2], strict=True)) if len(of_texts) == 2 else list(map(_with_tuple, cells[0]))
+    return texts, [id.strip() if isinstance(id, str) else id for id in cells[-1]] if ids else None
 
 
 def _with_tuple(text: Any) -> Any:

@@ -1,7 +1,6 @@
 """What becomes of a result: printed, and written to `--out`."""
 
 import json
-import math
 import os
 import sys
 import tempfile
@@ -153,26 +152,39 @@ def write_lines(parts: Iterable[pa.Table], out: Path, every_row: bool) -> None:
                 for table in tables:
                     writer.write_table(_without_formulas(table))
         else:
-            write_json(tables, file, as_list=suffix == ".json")
+            _write_json(tables, file, as_list=suffix == ".json")
     if unlisted.count and not every_row and suffix != ".parquet":
         way_out = " Pass --every-row to give each a line with its prediction and stop_reason."
         some = f"{unlisted.count:,} rows have" if unlisted.count > 1 else "1 row has"
         warnings.warn(f"{some} no reasons, and so no line in {out}.{way_out}", stacklevel=1)
 
 
-def write_json(tables: Iterable[pa.Table], file: BinaryIO, as_list: bool) -> None:
-    encode, between = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode, ""
+def _write_json(tables: Iterable[pa.Table], file: BinaryIO, as_list: bool) -> None:
+    """Column by column, which is several times as fast as an object at a time."""
+    between, skipped = ",\n" if as_list else "\n", 1 + as_list
     file.write(b"[\n" * as_list)
-    for table in tables:
-        for line in table.to_pylist():
-            try:
-                text = encode(line)
-            except ValueError:  # JSON has no NaN or infinity.
-                odd = (name for name, cell in line.items() if type(cell) is float and not math.isfinite(cell))
-                text = encode(line | dict.fromkeys(odd))
-            file.write((between + text).encode())
-            between = ",\n" if as_list else "\n"
+    for table in filter(len, tables):
+        pieces: list[Any] = []
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            pieces += [f"{', ' if pieces else between + '{'}{json.dumps(name)}: ", _as_json(column.chunk(0))]
+        lines = pc.binary_join_element_wise(*pieces, "}", "")
+        file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()[skipped:])
+        skipped = 0
     file.write(b"\n]\n" if as_list else b"\n")
+
+
+def _as_json(cells: pa.Array) -> pa.Array:
+    """Each cell's text. JSON has no NaN or infinity, so they are null."""
+    coded = cells.dictionary_encode()
+    if pa.types.is_floating(cells.type):
+        numbers = coded.dictionary.cast(pa.float64())
+        texts = pc.if_else(pc.is_finite(numbers), numbers, None).cast(pa.string())
+        # Arrow writes 2.0 as 2, which a reader would take for an integer.
+        is_whole = pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))
+        texts = pc.binary_join_element_wise(texts, pc.if_else(is_whole, ".0", ""), "")
+    else:
+        texts = pa.array(map(json.JSONEncoder(ensure_ascii=False).encode, coded.dictionary.to_pylist()), pa.string())
+    return texts.take(coded.indices).fill_null("null")
 
 
 def _regrouped(parts: Iterable[pa.Table], unlisted: Unlisted) -> Iterator[pa.Table]:
@@ -193,9 +205,13 @@ def _without_formulas(table: pa.Table) -> pa.Table:
     """Put an apostrophe before text that a spreadsheet would run as a formula. A signed number is no formula."""
     for at, column in enumerate(table.columns):
         if pa.types.is_string(column.type):
-            active = pc.match_substring_regex(column, r"^([\t\r\n]|\s*[-=+@＝＋－＠])")
-            if pc.any(active).as_py():
-                active = pc.and_not(active, pc.match_substring_regex(column, r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"))
+            texts = column.unique()
+            is_number = pc.match_substring_regex(texts, r"^[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+            formulas = texts.filter(
+                pc.and_not(pc.match_substring_regex(texts, r"^([\t\r\n]|\s*[-=+@＝＋－＠])"), is_number)
+            )
+            if len(formulas):
+                active = pc.is_in(column, formulas)
                 guarded = pc.if_else(active, pc.binary_join_element_wise("'", column, ""), column)
                 table = table.set_column(at, table.field(at), guarded)
     return table

@@ -15,6 +15,9 @@ from shapband.support.arrays import Bits, Floats, Ints
 from shapband.support.checks import listed
 from shapband.support.compiling import compiled
 
+_LEAST_INVERTED = 1e-5
+"""The smallest eigenvalue of a G whose inverse is used, which then loses at most about eight digits."""
+
 
 class Correlations(NamedTuple):
     gram: Floats  # G; a constant column's entries are all zero
@@ -38,6 +41,8 @@ class Covariance:
     correlations: Correlations
     collinear: Floats
     """(columns, any): the combinations of varying columns that never vary."""
+    precision: Correlations | None
+    """G^-1, with the fixed columns left out of `columns`. None if G is nearly singular."""
 
     @classmethod
     def of(cls, matrix: Floats, weights: Floats, players: Ints, n_players: int) -> "Covariance":
@@ -50,7 +55,24 @@ class Covariance:
         players = np.where(players < 0, n_players, players)
         columns = np.argsort(players, kind="stable")
         starts = np.searchsorted(players[columns], np.arange(n_players + 2))
-        return cls(centre, spread, Correlations(gram, columns, starts), directions[:, sizes < 1e-10])
+        precision = None
+        if sizes[0] > _LEAST_INVERTED:
+            precision = Correlations(directions / sizes @ directions.T, columns, starts.clip(max=starts[-2]))
+        return cls(centre, spread, Correlations(gram, columns, starts), directions[:, sizes < 1e-10], precision)
+
+    def expected(self, gaps: Floats, coalitions: Bits) -> Floats:
+        """G[:, S] G_SS^-1 gaps_S for each coalition S, in the columns A that it lacks.
+
+        With P = G^-1 that equals gaps_A - P_AA^-1 (P gaps)_A, which is the smaller system if S holds most players.
+        """
+        gram, n_players = self.correlations.gram, len(self.correlations.starts) - 2
+        if self.precision is None:
+            return condition(self.correlations, gaps, coalitions) @ gram
+        is_large, found = 2 * np.bitwise_count(coalitions).sum(axis=1) > n_players, np.empty_like(gaps)
+        small, large = gaps[~is_large], gaps[is_large]
+        found[~is_large] = condition(self.correlations, small, coalitions[~is_large]) @ gram
+        found[is_large] = large - condition(self.precision, large @ self.precision.gram, ~coalitions[is_large])
+        return found
 
     def standardise(self, matrix: Floats) -> Floats:
         return np.ascontiguousarray((matrix - self.centre) / self.spread)

@@ -10,7 +10,7 @@ import numpy as np
 from shapband.adapters.predictor import Predictor
 from shapband.adapters.tables import Table
 from shapband.core.protocol import Scenarios
-from shapband.games.conditioning import Covariance, condition, quantiles, regress
+from shapband.games.conditioning import Covariance, quantiles, regress
 from shapband.games.function import FunctionGame, everyone
 from shapband.games.players import Players
 from shapband.games.tabular import Imputation, describe_row
@@ -207,10 +207,10 @@ class GaussianGame:
         return everyone(self.n_players, len(rows))
 
     def _mix(self, rows: Ints, scenarios: Ints, coalitions: Bits) -> Table:
-        shared, correlations, draws = self.shared, self.shared.covariance.correlations, self.shared.draws[scenarios]
-        coefficients = condition(correlations, self.scores[rows] - draws, coalitions)
+        shared, draws = self.shared, self.shared.draws[scenarios]
+        draws += shared.covariance.expected(self.scores[rows] - draws, coalitions)
         present = unpack(shared.players.to_columns(coalitions), self.rows.n_columns)
-        mixed = np.where(present, self.numbers[rows], shared.from_scores(draws + coefficients @ correlations.gram))
+        mixed = np.where(present, self.numbers[rows], shared.from_scores(draws))
         return self.rows.holding(mixed, shared.keeps_dtypes)
 
     def call(self, rows: Ints, scenarios: Ints, coalitions: Bits) -> Floats:

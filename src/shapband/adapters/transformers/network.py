@@ -1,6 +1,7 @@
 """transformers models in this process. Torch and transformers are imported on first use."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -246,17 +247,18 @@ class Network:
 
         `steps` is how many calls of the model a batch takes.
         """
-        tokens, padding = (2**10, 2**5) if self.model.device.type == "cpu" else (2**14, 2**11)
+        tokens, padding = (2**10, 2**4) if self.model.device.type == "cpu" else (2**14, 2**11)
         batch: list[int] = []
-        wasted = 0
+        wasted, left = 0, Counter(lengths)
         for at in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
             width = lengths[batch[0] if batch else at]
-            wasted += width - lengths[at]
             room = min(self.batch_size or tokens * min(steps, 4) // width, most or len(lengths))
-            if batch and (len(batch) >= room or wasted > padding * steps):
+            if batch and (len(batch) >= room or wasted + (width - lengths[at]) * left[lengths[at]] > padding * steps):
                 yield batch
-                batch, wasted = [], 0
+                batch, wasted, width = [], 0, lengths[at]
             batch.append(at)
+            wasted += width - lengths[at]
+            left[lengths[at]] -= 1
         yield batch
 
 

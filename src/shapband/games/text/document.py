@@ -1,6 +1,7 @@
 """A text, a pair of texts or a chat, and the prompt that each coalition leaves of it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from shapband.adapters.responders import Prompt, contents, with_contents
@@ -128,9 +129,14 @@ class _Passage:
             (player, text[a:b], gap, gap.count("\n") + bool(gap))
             for (a, b, player), gap in zip(places[:-1], gaps, strict=False)
         ]
+        self.words = [piece for _, piece, _, _ in self.pieces]
+        self.is_plain = [piece[0] for piece in self.pieces] == list(range(len(spans))) and set(gaps[1:-1]) <= {" "}
+        """Whether the pieces are all the players in their order, with single spaces between them."""
 
     def render(self, present: list[bool], mask: str | None) -> str:
         """Of the gaps around deleted players one is kept, that with the most line breaks."""
+        if self.is_plain and mask is None:  # the same, ten times as fast
+            return self.lead + " ".join(compress(self.words, present)) + self.trail
         parts: list[str] = []
         kept, weight = "", 0
         for player, piece, gap, gap_weight in self.pieces:
