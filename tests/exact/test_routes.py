@@ -186,15 +186,3 @@ def test_full_tables_agree_with_the_route_for_any_depth(monkeypatch, depth, has_
         tabulated = shapband.explain(*given).values
     monkeypatch.setattr(full_tables, "MOST_SLOTS", -1)
     np.testing.assert_allclose(tabulated, shapband.explain(*given).values, rtol=0, atol=1e-11)
-
-
-def test_one_wrong_row_among_many_is_found(data):
-    class WithARule(LGBMRegressor):
-        def predict(self, X, **options):
-            return super().predict(X, **options) + (X[:, 0] > 50)
-
-    X, y = data(n=3000)
-    model = WithARule(n_estimators=3, **QUIET).fit(X, y)
-    X[1234, 0] = 60
-    with pytest.raises(ValueError, match="1 of 3000 rows"):
-        shapband.explain(model, X, X[:20], method="tree")

@@ -29,6 +29,8 @@ LIBRARIES = ("catboost", "xgboost", "lightgbm", "torch", "statsmodels", "sklearn
 PATH_LENGTH = "path_length"
 """The scale on which an isolation forest is a sum of trees."""
 
+_PREDICTING = {"predict", "predict_proba", "decision_function"}
+
 Predict = Callable[[Any], Any]
 """Takes rows in their native container."""
 
@@ -250,7 +252,15 @@ class Adapter:
     def predicts_its_own_way(self) -> bool:
         """Whether a user's subclass changes how the model predicts, so that nothing but calling it can be trusted."""
         own = (kind for kind in type(self.model).__mro__ if kind.__module__.partition(".")[0] not in LIBRARIES)
-        return any(vars(kind).keys() & {"predict", "predict_proba", "decision_function"} for kind in own)
+        return any(vars(kind).keys() & _PREDICTING for kind in own)
+
+    def has_plain_trees(self) -> bool:
+        """Whether the library's own code predicts, by adding up trees whose splits each look at one column."""
+        return False
+
+    @property
+    def _is_unaltered(self) -> bool:
+        return self._is_library_class and not vars(self.model).keys() & _PREDICTING
 
     def n_parameters(self) -> int:
         """Of a network, whose size tells how costly a call is."""

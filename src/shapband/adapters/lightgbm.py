@@ -97,6 +97,11 @@ class LightGBMAdapter(Adapter):
         predicts_a_sum = not self.classes() and self._header.get("objective", "") in _SUMS
         return _read(self.booster, self._header) if scale == "margin" or predicts_a_sum else None
 
+    def has_plain_trees(self) -> bool:
+        """`pred_early_stop` lets a row skip the later trees, and `zero_as_missing` takes tiny numbers for zero."""
+        settings = self.model.params if self.is_native else self.model.get_params()
+        return self._is_unaltered and not settings.get("pred_early_stop") and not settings.get("zero_as_missing")
+
     def inverse_link(self) -> Link | None:
         objective = self._header.get("objective", "")
         name, steepness = objective.partition(" ")[0], float(objective.partition("sigmoid:")[2] or 1)
@@ -237,6 +242,7 @@ def _encode(n_columns: int, known: list[list[Any]] | None, rows: Any, features: 
     categories = dict(zip(coded, known or [rows.iloc[:, at].cat.categories for at in coded], strict=False))
     is_exact = not isinstance(rows, np.ndarray) or rows.dtype == np.float64
     out = numbers(rows, columns, float if is_exact else np.float32, categories=categories)
-    out[:, variant == 1] = np.where(np.abs(out[:, variant == 1]) <= _ZERO, np.nan, out[:, variant == 1])
-    out[:, variant == 2] = np.trunc(out[:, variant == 2])
+    if variant.any():
+        out[:, variant == 1] = np.where(np.abs(out[:, variant == 1]) <= _ZERO, np.nan, out[:, variant == 1])
+        out[:, variant == 2] = np.trunc(out[:, variant == 2])
     return out

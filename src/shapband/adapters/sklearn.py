@@ -78,6 +78,12 @@ class SklearnAdapter(Adapter):
             return _isolation_forest(model, scale)
         return read_kernel_machine(model)
 
+    def has_plain_trees(self) -> bool:
+        kinds = "RandomForest", "ExtraTrees", "GradientBoosting", "HistGradientBoosting"
+        names = (kind + task for kind in kinds for task in ("Regressor", "Classifier"))
+        is_trees = is_a(self.model, "sklearn.ensemble", *names) or is_a(self.model, "sklearn.tree", "BaseDecisionTree")
+        return is_trees and self._is_unaltered
+
     def inverse_link(self) -> Link | None:
         model, classes = self.model, self.classes()
         if classes is None:

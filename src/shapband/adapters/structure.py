@@ -15,6 +15,7 @@ Encoder = Callable[[Any, Ints], Floats]
 
 SINGLE, DOUBLE = 2.0**-24, 2.0**-53
 """The unit roundoff of single and double precision."""
+_CACHED_CELLS = 2**16
 
 
 class NotUnderstood(Exception):
@@ -51,18 +52,24 @@ class Trees:
         sizes = np.array([len(tree.left) for tree in each])
         roots = sizes.cumsum() - sizes
 
-        def joined(name: str, dtype: type) -> Any:
-            return np.concatenate([getattr(tree, name) for tree in each], dtype=dtype, casting="unsafe")
-
-        left, shift = joined("left", np.int32), roots.astype(np.int32).repeat(sizes)
+        # Tree by tree, since a tree's fields may share memory, which is then fetched once.
+        (left, right, feature), (threshold, cover) = np.empty((3, sizes.sum()), np.int32), np.empty((2, sizes.sum()))
+        missing_right, values = np.empty(len(left), bool), np.empty((len(left), each[0].values.shape[1]))
+        for root, tree in zip(roots.tolist(), each, strict=True):
+            own = slice(root, root + len(tree.left))
+            left[own], right[own], feature[own], threshold[own] = tree.left, tree.right, tree.feature, tree.threshold
+            missing_right[own], cover[own], values[own] = tree.missing_right, tree.cover, tree.values
+        shift = roots.astype(np.int32).repeat(sizes)
+        left += shift * (left >= 0)
+        right += shift
         return cls(
-            left + shift * (left >= 0),
-            joined("right", np.int32) + shift,
-            joined("feature", np.int32),
-            joined("threshold", float),
-            joined("missing_right", bool),
-            joined("cover", float),
-            joined("values", float),
+            left,
+            right,
+            feature,
+            threshold,
+            missing_right,
+            cover,
+            values,
             {root + at: codes for root, tree in zip(roots, each, strict=True) for at, codes in tree.categories.items()},
             roots,
             np.resize(outputs, len(each)),
@@ -279,10 +286,10 @@ def numbers(
             out[cells.row, cells.col] = cells.data.astype(precision)
             return out
         if isinstance(rows, np.ndarray):
-            return rows.take(columns, axis=1).astype(precision, copy=False).astype(float, copy=False)
-        if not categories:
-            return rows.take(columns, axis=1).to_numpy(precision, na_value=np.nan).astype(float)
-        coded = np.isin(columns, list(categories))
+            return _rounded(rows, columns, precision)
+        if not categories and _has_one_plain_dtype(rows):
+            return _rounded(rows.to_numpy(), columns, precision)
+        coded = np.isin(columns, list(categories := categories or {}))
         out = np.empty((len(rows), len(columns)), order="F")
         out[:, ~coded] = rows.take(columns[~coded], axis=1).to_numpy(precision, na_value=np.nan)
     import pandas as pd
@@ -292,6 +299,22 @@ def numbers(
         known = pd.Index(categories[columns[place]]).get_indexer(column.categories)
         # The code of a missing cell is -1, which picks the last entry.
         out[:, place] = np.append(np.where(known < 0, np.nan, known), np.nan)[column.codes]
+    return out
+
+
+def _has_one_plain_dtype(frame: Any) -> bool:
+    first, *others = set(frame.dtypes.tolist())
+    return not others and isinstance(first, np.dtype) and first.kind in "biuf"
+
+
+def _rounded(rows: np.ndarray, columns: Ints, precision: Any) -> Floats:
+    """A few rows at a time, so that the steps between stay in the cache."""
+    is_by_column = rows.strides[0] < rows.strides[1]
+    out = np.empty((len(rows), len(columns)), order="F" if is_by_column else "C")
+    step = 1 + _CACHED_CELLS // (len(columns) + 1)
+    for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+        taken = rows[part][:, columns] if is_by_column else rows[part].take(columns, axis=1)
+        out[part] = taken.astype(precision, copy=False)
     return out
 
 

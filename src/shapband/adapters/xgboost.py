@@ -121,6 +121,11 @@ class XGBoostAdapter(Adapter):
             return None
         return _read(self.booster, None if self.is_native else self.model)
 
+    def has_plain_trees(self) -> bool:
+        """A number that stands for a missing cell is an exception to every threshold."""
+        missing = getattr(self.model, "missing", None)
+        return self._is_unaltered and (missing is None or np.isnan(missing))
+
     def inverse_link(self) -> Link | None:
         objective = self._config[0]
         if objective in _PROBABILITIES:

@@ -133,15 +133,17 @@ def explain(
 
 
 def _solve(arguments: Arguments, rows: Table, clock: Clock) -> tuple[Route, Outcome]:
-    route = prepare_route(arguments, rows, clock, warm=clock.running)
+    route = prepare_route(arguments, rows, clock, warm=clock.running, is_single_call=True)
     return with_fallback(route, partial(run, rows=rows, clock=clock))
 
 
-def prepare_route(arguments: Arguments, rows: Table | None, clock: Clock, warm: bool) -> Route:
+def prepare_route(
+    arguments: Arguments, rows: Table | None, clock: Clock, warm: bool, is_single_call: bool = False
+) -> Route:
     """Reading the model and loading compiled code cannot be cut short, so they do not count against a deadline."""
     problem = prepare(arguments, rows, clock)
     with clock.paused():
-        route = choose_route(problem)
+        route = choose_route(problem, is_single_call)
         if warm:
             route.warm_up()
     return route

@@ -40,6 +40,8 @@ T = TypeVar("T")
 
 _EXACT_BLOCK_ROWS, _EXACT_BLOCK_CELLS, _EXACT_BLOCK_PAIRS = 2**15, 2**21, 2**24
 """Limits on the rows that are solved together, on their cells, and on their pairs over all solved outputs."""
+_QUICK_BLOCK_ROWS, _QUICK_BLOCK_CELLS = 2**17, 2**25
+"""For rows that take microseconds, where checking and joining blocks would take most of the time."""
 _LARGE_NETWORK, _LARGE_CNN, _LARGE_IMAGE = 10**7, 10**6, 3 * 128**2
 """Parameters, parameters of a network that reuses them across an image, and cells: any makes a call costly."""
 _FEW_SCENARIOS, _FEW_OUTPUTS = 4, 10
@@ -110,6 +112,8 @@ class ExactRoute(Route):
         n_cells = self.problem.estimand.n_pairs * len(outputs.labels if outputs.chosen is None else outputs.chosen)
         most = min(_EXACT_BLOCK_ROWS, 1 + _EXACT_BLOCK_PAIRS // max(n_cells, 1))
         most = min(most, max(_EXACT_BLOCK_ROWS // 8, _EXACT_BLOCK_CELLS // rows.stored_per_row))
+        if self.solver.is_quick:
+            most = max(most, min(_QUICK_BLOCK_ROWS, _QUICK_BLOCK_CELLS // (rows.n_columns * len(outputs.labels))))
         outcome = in_blocks(self._solve, rows, most, partial(self.problem.blank, is_exact=True), clock, progress)
         errors, pair_errors = np.zeros(outcome.values.shape), np.zeros(outcome.pair_values.shape)
         unreached = np.flatnonzero(outcome.n_evals == 0)
@@ -124,7 +128,7 @@ class ExactRoute(Route):
         if outputs.chosen is None:
             values, pairs = (np.take_along_axis(terms, outcome.columns[:, None], 2) for terms in (values, pairs))
             base, prediction = (np.take_along_axis(end, outcome.columns, 1) for end in (base, prediction))
-        outcome.stop_reason[:], outcome.n_evals[:] = "exact", 1
+        outcome.stop_reason[:], outcome.n_evals[:] = np.array("exact", outcome.stop_reason.dtype), 1
         return replace(outcome, values=values, pair_values=pairs, base=base, prediction=prediction)
 
     def method_name(self, outcome: Outcome) -> str:
@@ -237,7 +241,7 @@ def _suits_surrogate(problem: Problem) -> bool:
     return is_dear and len(problem.outputs.names) <= _FEW_OUTPUTS and not problem.conditional
 
 
-def choose_route(problem: Problem) -> Route:
+def choose_route(problem: Problem, is_single_call: bool = False) -> Route:
     """Read the model if its structure is of use and no sampling method was named. Otherwise call it."""
     method, scale = problem.options.method, problem.predict.scale
     if method not in ("auto", *STRUCTURAL):
@@ -245,7 +249,7 @@ def choose_route(problem: Problem) -> Route:
             raise ValueError(f"{NO_BACKGROUND} Only method='tree' works without one.")
         return SampledRoute.of(problem)
     try:
-        solver = None if problem.conditional else exact.prepare(exact_problem(problem))
+        solver = None if problem.conditional else exact.prepare(exact_problem(problem, is_single_call))
     except exact.NotUnderstood as cause:
         return _sample_instead(problem, cause)
     if not solver and not problem.background:
@@ -295,7 +299,7 @@ def _sample_instead(problem: Problem, cause: exact.NotUnderstood) -> SampledRout
     return SampledRoute.of(problem)
 
 
-def exact_problem(problem: Problem) -> exact.ExactProblem:
+def exact_problem(problem: Problem, is_single_call: bool = False) -> exact.ExactProblem:
     outputs = problem.outputs
     chosen = np.arange(len(outputs.labels)) if outputs.chosen is None else outputs.chosen
     # An archive's predictions may be old, and a deadline may have cut the pass short.
@@ -314,6 +318,8 @@ def exact_problem(problem: Problem) -> exact.ExactProblem:
         has_offset=problem.table_options.offset is not None,
         log_odds=problem.predict.log_odds,
         gives_probabilities=problem.predict.gives_probabilities,
+        batch_size=problem.batch_size,
+        is_single_call=is_single_call and problem.options.workers == 1,
     )
 
 

@@ -63,7 +63,7 @@ class Outcome:
             prediction=np.full((n_rows, n_outputs), np.nan),
             columns=np.full((n_rows, n_outputs), -1),
             n_evals=np.zeros(n_rows, np.intp),
-            stop_reason=np.full(n_rows, "deadline", "U11"),
+            stop_reason=np.array("deadline", "U11").repeat(n_rows),
             enumerated=np.zeros(n_rows, bool),
             used_up=np.zeros(n_rows, bool),
             noisy=np.zeros(n_rows, bool),

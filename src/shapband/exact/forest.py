@@ -13,7 +13,8 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from shapband.adapters.structure import Trees
-from shapband.support.arrays import Floats, Ints, Masks
+from shapband.exact.vectors import WORD, above, above_or_missing, lowest_bit
+from shapband.support.arrays import Floats, Ints, Masks, aligned_empty
 from shapband.support.compiling import compiled
 
 NODE = np.dtype(
@@ -45,6 +46,7 @@ Codes = NDArray[np.uint8]
 kernel = compiled(_nrt=False, no_cfunc_wrapper=True, error_model="numpy")
 subroutine = register_jitable(_nrt=False, no_cfunc_wrapper=True)
 """For code that allocates nothing. It then counts no references, so it is quicker both to compile and to run."""
+inlined = register_jitable(_nrt=False, no_cfunc_wrapper=True, forceinline=True)
 
 
 TreeTask = Callable[[Floats, Floats], None]
@@ -168,6 +170,28 @@ def goes_right(node: Any, codes: Codes, value: float) -> bool:
     return 0 <= value < node.n_codes and codes[node.codes + (np.intp(value) >> 3)] >> (np.intp(value) & 7) & 1 == 1
 
 
+@inlined
+def going_right(node: Any, codes: Codes, columns: Floats, word: int, rows: int) -> int:
+    """`goes_right` for the `rows` of one word of `padded_columns`, as bits."""
+    if node.n_codes < 0:
+        if node.missing_right:
+            return rows & above_or_missing(columns, node.column, word, node.threshold)
+        return rows & above(columns, node.column, word, node.threshold)
+    right = 0
+    while rows:
+        bit = lowest_bit(rows)
+        right |= goes_right(node, codes, columns[node.column, word * WORD + bit]) << bit
+        rows &= rows - 1
+    return right
+
+
+def padded_columns(encoded: Floats) -> Floats:
+    """(features, rows), with zeros up to a whole word."""
+    columns = aligned_empty((encoded.shape[1], -(-len(encoded) // WORD) * WORD))
+    columns[:, : len(encoded)], columns[:, len(encoded) :] = encoded.T, 0
+    return columns
+
+
 @subroutine
 def decide(node: Any, codes: Codes, column: Floats, right: NDArray[np.uint8]) -> None:
     """`goes_right` for a whole column. The numeric loops have no branch, so they are vectorised."""
@@ -181,72 +205,6 @@ def decide(node: Any, codes: Codes, column: Floats, right: NDArray[np.uint8]) ->
     else:
         for row in range(len(column)):
             right[row] = column[row] > threshold
-
-
-@kernel
-def add_leaves(nodes: Nodes, codes: Codes, values: Floats, rows: Floats, out: Floats, places: Ints) -> None:
-    """Add the values of the leaves that the encoded `rows` reach to `out`, (rows, outputs).
-
-    The rows go down in step, so the processor has no branch to guess and no load to wait for. `places` is scratch.
-    """
-    root = 0
-    while root < len(nodes):
-        for row in range(len(rows)):
-            places[row] = root
-        is_moving = nodes[root].right >= 0
-        while is_moving:
-            is_moving = False
-            for row in range(len(rows)):
-                i = places[row]
-                node = nodes[np.uintp(i)]
-                turn = goes_right(node, codes, rows[row, np.uintp(node.column)])
-                places[row] = i = i + (1 + turn * (node.right - i - 1)) * (node.right >= 0)
-                is_moving |= nodes[np.uintp(i)].right >= 0
-        for k in range(values.shape[1]):
-            output = nodes[root].output + k
-            for row in range(len(rows)):
-                out[row, output] += values[np.uintp(places[row]), k]
-        root = nodes[root].end
-
-
-@kernel
-def descend(
-    nodes: Nodes,
-    codes: Codes,
-    values: Floats,
-    follow: Any,
-    columns: Floats,
-    weights: Floats,
-    out: Floats,
-    reach: Floats,
-    waiting: Ints,
-) -> None:
-    """Send each row its own way at the nodes to `follow`, and both ways at the others.
-
-    Every leaf that a row reaches adds its values to `out`, (outputs, rows), and the row's weight to its own `reach`.
-    `waiting` is scratch, with a place for each depth.
-    """
-    root = 0
-    while root < len(nodes):
-        for row in range(columns.shape[1]):
-            i, n_waiting = root, 0
-            while True:
-                node = nodes[i]
-                if node.right < 0:
-                    reach[i] += weights[row]
-                    for k in range(values.shape[1]):
-                        out[node.output + k, row] += values[i, k]
-                    if n_waiting == 0:
-                        break
-                    n_waiting -= 1
-                    i = waiting[n_waiting]
-                elif follow[i]:
-                    i = node.right if goes_right(node, codes, columns[node.column, row]) else i + 1
-                else:
-                    waiting[n_waiting] = node.right
-                    n_waiting += 1
-                    i += 1
-        root = nodes[root].end
 
 
 def task_edges(costs: Ints, most: float = np.inf) -> list[int]:

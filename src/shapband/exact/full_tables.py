@@ -21,9 +21,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapband.core.index import Index
-from shapband.exact.forest import FEW_NANOSECONDS, Codes, Forest, Nodes, goes_right, kernel, task_edges
+from shapband.exact.forest import FEW_NANOSECONDS, Codes, Forest, Nodes, going_right, kernel, padded_columns, task_edges
 from shapband.exact.patterns import leaf_weights
-from shapband.exact.vectors import FLOAT_LANES, TILE, add_tile, count_bits, dot, load, splat, store
+from shapband.exact.vectors import (
+    FLOAT_LANES,
+    TILE,
+    WORD,
+    add_tile,
+    add_where,
+    count_bits,
+    dot,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 from shapband.support.arrays import Floats, Ints, aligned_empty, aligned_zeros
 from shapband.support.threads import in_threads
 
@@ -151,7 +163,7 @@ class FullTables:
     def _look_up(self, tables: _Built, targets: Ints, players: Ints, size: int, block: tuple[Floats, Floats]) -> None:
         encoded, values = block
         out, none = aligned_zeros((len(players) * self._n_outputs + 1, size)), np.empty(0)
-        self._send(tables.trees, np.array(encoded.T, order="C"), none, none, tables.cells, targets, out)
+        self._send(tables.trees, padded_columns(encoded), len(encoded), none, none, tables.cells, targets, out)
         found = out[:-1, : len(encoded)].T.reshape(len(encoded), len(players), self._n_outputs)
         where = slice(None) if len(players) == values.shape[1] else players
         values[:, where] = found if tables.trees.start == 0 else values[:, where] + found
@@ -163,7 +175,7 @@ class FullTables:
         counts, blocks = None, []
         if background is not None:
             counts, starts = np.zeros(bundles.n_keys), range(0, len(background), BLOCK)
-            blocks = [(np.array(background[at : at + BLOCK].T, order="C"), self._weights[at:]) for at in starts]
+            blocks = [(padded_columns(background[at : at + BLOCK]), self._weights[at : at + BLOCK]) for at in starts]
         is_large = building_time(self._forest, len(self._weights)) > FEW_NANOSECONDS
         parts = pairwise(task_edges(np.diff(edges) + 1) if is_large else [0, len(trees)])
         list(in_threads(partial(self._fill, tables, blocks, counts), [trees[first:last] for first, last in parts]))
@@ -172,20 +184,19 @@ class FullTables:
     def _fill(self, tables: _Built, blocks: list[tuple[Floats, Floats]], counts: Any, trees: range) -> None:
         forest, bundles = self._forest, self._bundles
         for columns, weights in blocks:
-            self._send(trees, columns, weights, counts, np.empty(0), tables.lines, np.empty((0, 0)))
+            self._send(trees, columns, len(weights), weights, counts, np.empty(0), tables.lines, np.empty((0, 0)))
         start, stop = bundles.cell_edges[[trees.start, trees.stop]] - bundles.cell_edges[tables.trees.start]
         cells, own = tables.cells[start:stop], bundles.records[bundles.edges[trees.start] : bundles.edges[trees.stop]]
-        cells.fill(0)
         n_keys = 1 << own["n_bits"].max()
         scratch = np.empty((4, n_keys), np.intp), np.empty((4, n_keys)), aligned_empty((n_keys, FLOAT_LANES))
         given = forest.nodes, forest.values, own, bundles.bits, self._n_outputs, self._leaf_weights, counts
         _fill_tables(*given, cells, tables.lines, *scratch)
 
     def _send(self, trees: range, columns: Floats, *others: Any) -> None:
-        forest, bundles, n_rows = self._forest, self._bundles, columns.shape[1]
+        forest, bundles = self._forest, self._bundles
         steps = bundles.steps[bundles.step_edges[trees.start] : bundles.step_edges[trees.stop]]
-        keys = aligned_zeros((bundles.n_lines, -(-n_rows // 32) * 32), np.uint16)
-        _send_rows(forest.nodes, forest.codes, steps, bundles.records, columns, keys, np.empty(n_rows), *others)
+        keys = aligned_zeros((bundles.n_lines, columns.shape[1]), np.uint16)
+        _send_rows(forest.nodes, forest.codes, steps, bundles.records, columns, keys, *others)
 
 
 @kernel
@@ -196,7 +207,7 @@ def _send_rows(
     bundles: Records,
     columns: Floats,
     keys: Keys,
-    sides: Floats,
+    n_rows: int,
     weights: Floats,
     counts: Floats,
     cells: Floats,
@@ -205,37 +216,34 @@ def _send_rows(
 ) -> None:
     """Find each row's key at each bundle. Add its weight to that key's count, or with no `weights` its values to `out`.
 
-    `targets` says where each lane's line starts in `out`, (lines, rows). `keys`, of zeros, and `sides` are scratch.
+    `targets` says where each lane's line starts in `out`, (lines, rows). `keys`, of zeros, is scratch.
     """
-    n_rows, cell = len(sides), 0
+    cell = 0
     for at in range(len(steps)):
         step = steps[at]
-        source = keys[step.source]
         if step.bundle < 0:
-            node, left, right = nodes[step.node], keys[step.left], keys[step.right]
-            column, threshold, missing_right = columns[node.column], node.threshold, node.missing_right
-            if node.n_codes >= 0:
-                for row in range(n_rows):
-                    sides[row] = goes_right(node, codes, column[row])
-                column, threshold = sides, 0.5
-            bit = 1 << step.bit
-            for row in range(n_rows):
-                value, key = column[row], source[row]
-                turn = bit if (value > threshold) | ((value != value) & missing_right) else 0
-                left[row], right[row] = key | turn, key | turn ^ bit
+            node, bit = nodes[step.node], 1 << step.bit
+            for word in range(keys.shape[1] // WORD):
+                right = going_right(node, codes, columns, word, -1)
+                add_where(keys, step.source, step.left, word, right, bit)
+                add_where(keys, step.source, step.right, word, ~right, bit)
             continue
-        bundle = bundles[step.bundle]
+        bundle, source = bundles[step.bundle], keys[step.source]
         if len(weights):
             first = np.uintp(bundle.first_key)
             for row in range(n_rows):
                 counts[first + source[row]] += weights[row]
             continue
         n_lanes = bundle.n_lanes
+        following = cell + (n_lanes << bundle.n_bits)
         for lane in range(0, n_lanes, TILE):
             table, its_targets = cells[cell + lane :], targets[bundle.first_lane + lane :]
             for row in range(0, n_rows, TILE):
+                # A table is read in no order, so the next one is fetched meanwhile, two cache lines at a time.
+                prefetch(cells, following + 2 * row)
+                prefetch(cells, following + 2 * row + TILE)
                 add_tile(table, n_lanes, source, row, its_targets, out)
-        cell += n_lanes << bundle.n_bits
+        cell = following
 
 
 @kernel
@@ -253,9 +261,9 @@ def _fill_tables(
     floats: Floats,
     sums: Floats,
 ) -> None:
-    """Add each leaf to its bundle's table in `cells`, and note the `lines` of the lanes. The last three are scratch.
+    """Fill each bundle's table in `cells`, leaf by leaf, and note the `lines` of the lanes.
 
-    A key is turned, by `flip`, so that a set bit means a failed condition of the leaf.
+    A key is turned, by `flip`, so that a set bit means a failed condition of the leaf. The last three are scratch.
     """
     masks, slot_bits, patterns = integers[0], integers[1], integers[2]
     meeting, shares, first_terms, second_terms = floats[0], floats[1], floats[2], floats[3]
@@ -263,6 +271,9 @@ def _fill_tables(
     for at in range(len(bundles)):
         bundle = bundles[at]
         top, n_bits, n_lanes, first_key = bundle.top, bundle.n_bits, bundle.n_lanes, bundle.first_key
+        first_cell = bundle.first_cell - bundles[0].first_cell
+        for cell in range(n_lanes << n_bits):
+            cells[np.uintp(first_cell + cell)] = 0
         for leaf in range(top, nodes[top].end):
             if nodes[leaf].right >= 0:
                 continue
@@ -309,7 +320,7 @@ def _fill_tables(
 
             for lane in range(n_slots * width):
                 slot, k = lane // width, lane % width
-                cell = bundle.first_cell - bundles[0].first_cell + slot_bits[slot] * width + k
+                cell = first_cell + slot_bits[slot] * width + k
                 value, mask = values[leaf, k], 1 << slot
                 for key in range(1 << n_bits if value else 0):
                     pattern = patterns[key]

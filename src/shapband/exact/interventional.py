@@ -24,8 +24,8 @@ from shapband.support.arrays import Floats, Ints
 
 WORTH_WALKING = 1e7
 """An explainer walks only to save more nanoseconds, so that with most models a row has the same digits in any batch."""
-WORTH_COMPILING = 3e8
-"""A single call takes the tables only if they save this much, or two thirds of the time. They compile for seconds."""
+WORTH_COMPILING = 5e8
+"""A single call takes the tables only if they save this much, or five sixths of the time. They compile for seconds."""
 # What is done at a node: going down from it, turning from its player's presence to its absence, and closing that.
 _VISIT, _TURN, _CLOSE = range(3)
 
@@ -54,7 +54,7 @@ class InterventionalTreeShap:
         if not self._tables:
             return np.inf
         time = self._tables.time(n_rows) + n_rows * self._forest.values.size
-        return time - WORTH_WALKING if self._is_kept else time + min(2 * time, WORTH_COMPILING)
+        return time - WORTH_WALKING if self._is_kept else time + min(5 * time, WORTH_COMPILING)
 
     def tasks(self, n_rows: int) -> list[TreeTask]:
         if self._tables and self._time_of_tables(n_rows) < n_rows * self._walking:

@@ -60,7 +60,7 @@ class MarginModel:
     def __call__(self, rows: Any) -> "RowMargins":
         """Raises NotUnderstood if the model as it was read disagrees with `predict` on these native rows."""
         own = self.reading.encode(as_table(rows, "X"))
-        self.reading.check(own, self.reading.margins(own.encoded), "rows")
+        self.reading.check(own, self.reading.margins(own.encoded))
         return RowMargins(self, own.encoded)
 
     def against(self, scenarios: Ints) -> list[Any]:

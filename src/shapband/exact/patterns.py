@@ -15,7 +15,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from shapband.core.index import Index, log_choose
-from shapband.exact.forest import Codes, Nodes, decide, kernel, subroutine
+from shapband.exact.forest import Codes, Nodes, decide, inlined, kernel, subroutine
 from shapband.exact.vectors import count_bits, lowest_bit
 from shapband.support.arrays import Floats, Ints
 
@@ -384,7 +384,7 @@ def finish_record(record: Ints, n_patterns: int, n_slots: int) -> None:
             place += 1
 
 
-@register_jitable(_nrt=False, no_cfunc_wrapper=True, forceinline=True)
+@inlined
 def list_able(pattern: int, n_slots: int, record: Ints, n_others: int, able: Ints) -> int:
     """List the places in a leaf's record of the patterns that share no bit with this one. Returns their number."""
     n_able, marks = 0, n_others

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shapband.adapters import adapt
 from shapband.adapters.links import Affine
 from shapband.adapters.pipelines import trace_players, transform
 from shapband.adapters.structure import (
@@ -27,7 +28,9 @@ from shapband.support.arrays import Floats, Ints, pack
 FEWEST_MIXES, MOST_MIXES = 16, 512
 """How many mixes of a row and a background row each call checks, beside the rows themselves."""
 BACKGROUND_CHECKS = 32
-"""How many background rows each call checks too, in case the model has changed since it was read."""
+"""How many background rows each call checks too, in case the model has changed. A single call adds mixes instead."""
+FEWEST_FOR_WITNESSES = 2048
+"""Fewer rows are all predicted, which costs less than choosing among them."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class ExactProblem:
     has_offset: bool = False
     """Whether the last column is an offset on the margin."""
     pairs: PairTerms | None = None
+    batch_size: int = 2**15
+    is_single_call: bool = False
+    """Whether the rows follow at once. Their mixes then make those of the background needless."""
 
 
 class EncodedRows(NamedTuple):
@@ -87,6 +93,7 @@ class ReadPart:
         if isinstance(model, Linear) and model.names is not None:
             named = [model.names[feature] for feature in self.features]
             sources = credited = [[at for at, name in enumerate(columns or []) if name in names] for names in named]
+        self.sources = sources
         self.owners, self.shared = _find_owners(problem, steps, credited)
         can_share = problem.background is None and problem.index.name == "shapley"
         if any(not can_share or -1 in players for players in self.shared):
@@ -124,6 +131,9 @@ class Reading:
         self._link, self._outputs = composite.link, outputs
         self._predict, self._players, self._n_players = problem.predict, problem.players, len(problem.index.weights)
         self._rounding = max(1e-12, *(16 * part.model.rounding for part in composite.parts))
+        self._batch_size, self._is_single_call = problem.batch_size, problem.is_single_call
+        self._is_plain = [type(part.model) for part in composite.parts] == [Ensemble]
+        self._is_plain &= adapt(problem.model).has_plain_trees()
         table = problem.background
         firsts = np.cumsum([0, *(len(part.model.offset) for part in composite.parts)]).tolist()
         columns = table.columns if table else None
@@ -135,12 +145,15 @@ class Reading:
             part.prepare(composite.parts[at], problem.index, background and background.encoded[at], self.weights)
         self._others = None
         if background:
-            self._others = background.take(np.unique(np.linspace(0, n_rows - 1, MOST_MIXES).astype(np.intp)))
+            self._others = background if n_rows <= MOST_MIXES else background.take(_spread(n_rows, MOST_MIXES))
             self.starts = np.hstack([part.algorithm.starts for part in self.parts])
-            self.check(background, self.starts, "rows of the background", problem.starts)
+            answers = self._answers(background.table) if problem.starts is None else problem.starts
+            self._compare(background.encoded, self.starts, answers, "rows of the background")
+            if not self._is_single_call:
+                self._check_mixes(self._others, len(self._others.table), 0)
 
     def encode(self, table: Table) -> EncodedRows:
-        native = table.native()
+        native = self._native(table)
         try:
             encoded = [part.encoder(transform(part.steps, native), part.features) for part in self.parts]
         except (IndexError, TypeError, ValueError) as error:
@@ -151,42 +164,71 @@ class Reading:
     def margins(self, encoded: list[Any]) -> Floats:
         return np.hstack([part.algorithm.predict(rows) for part, rows in zip(self.parts, encoded, strict=True)])
 
-    def check(self, own: EncodedRows, margins: Floats, what: str, answers: Floats | None = None) -> None:
-        """Raises NotUnderstood if the model disagrees on the rows, whose `answers` may be known, or on some mixes.
+    def check(self, own: EncodedRows, margins: Floats) -> None:
+        """Raises NotUnderstood if the model disagrees on the rows, which have these margins, or on some mixes."""
+        n_rows, n_others = len(own.table), BACKGROUND_CHECKS if self._others else 0
+        n_mixes = max(FEWEST_MIXES, n_rows)
+        if self._is_single_call:
+            n_mixes, n_others = n_mixes + BACKGROUND_CHECKS, 0
+        if n_rows <= MOST_MIXES:  # A few rows share one call of the model with the mixes.
+            self._check_mixes(own, n_mixes, n_others, margins)
+            return
+        if (witnesses := self._witnesses(own, margins)) is None:
+            self._compare(own.encoded, margins, self._answers(own.table), "rows")
+        else:
+            chosen = own.take(witnesses)
+            self._compare(chosen.encoded, margins[witnesses], self._answers(chosen.table), "rows that were tried")
+        self._check_mixes(own.take(np.random.default_rng(0).integers(n_rows, size=MOST_MIXES)), n_mixes, n_others)
+
+    def _witnesses(self, own: EncodedRows, margins: Floats) -> Ints | None:
+        """Rows that would expose a misreading that touches any of these. None if all must be predicted."""
+        table, part, link = own.table, self.parts[0], self._link
+        if not self._is_plain or len(table) < FEWEST_FOR_WITNESSES or is_sparse(table.take(slice(1)).native()):
+            return None
+        # A link that flattens, or a margin that no output shows, could hide a wrong leaf.
+        if not (isinstance(link, Affine) and np.abs(link.slopes[:, self._outputs]).max(axis=1).min() >= 1):
+            return None
+        columns = np.array(part.sources, np.intp).ravel()
+        if not part.algorithm.has_few_witnesses(len(table)) or table.texts().keys() & set(columns.tolist()):
+            return None
+        found = part.algorithm.witnesses(own.encoded[0], table.numbers(), columns)
+        return np.union1d(found, [margins.argmin(axis=0), margins.argmax(axis=0)])
+
+    def _check_mixes(self, own: EncodedRows, n_mixes: int, n_others: int, margins: Floats | None = None) -> None:
+        """Also checks `n_others` whole rows of the background and, given their `margins`, the rows themselves.
 
         Mixes reach leaves that neither rows nor background do, and show up a step that mixes columns after all.
         """
-        others, n_rows, rng = self._others or own, len(own.table), np.random.default_rng(0)
-        n_mixes = min(max(FEWEST_MIXES, n_rows), MOST_MIXES) if all(part.can_mix for part in self.parts) else 0
-        first, second = rng.integers(n_rows, size=n_mixes), rng.integers(len(others.table), size=n_mixes)
+        others, rng = self._others or own, np.random.default_rng(0)
+        n_mixes = min(n_mixes, MOST_MIXES) if all(part.can_mix for part in self.parts) else 0
+        n_whole, alone = 0 if margins is None else len(margins), _spread(len(others.table), n_others)
+        first = np.concatenate([np.arange(n_whole), rng.integers(len(own.table), size=n_mixes), np.zeros_like(alone)])
+        second = np.concatenate([np.zeros(n_whole, np.intp), rng.integers(len(others.table), size=n_mixes), alone])
+        if not len(first):
+            return
         # The last entry is for the fixed columns, whose player is -1.
-        present = rng.random((n_mixes, self._n_players + 1), np.float32) < rng.uniform(0.2, 0.8, (n_mixes, 1))
-        present[:, -1] = True
+        present = np.ones((len(first), self._n_players + 1), bool)
+        shares = rng.uniform(0.2, 0.8, (n_mixes, 1))
+        present[n_whole : n_whole + n_mixes, :-1] = rng.random((n_mixes, self._n_players), np.float32) < shares
+        present[n_whole + n_mixes :] = False
 
-        n_others = min(len(others.table), BACKGROUND_CHECKS) if self._others else 0
-        alone = np.linspace(0, len(others.table) - 1, n_others).astype(np.intp)
-        first, second = np.append(first, np.zeros_like(alone)), np.append(second, alone)
-        present = np.vstack([present, np.zeros((n_others, self._n_players + 1), bool)])
-
-        if answers is None and n_rows > MOST_MIXES:
-            answers = self._predict(own.table.native())
-        if answers is not None:
-            self._compare(own.encoded, margins, answers, what)
-            if not len(present):
-                return
-            own, first, n_rows = own.take(first), np.arange(len(first)), 0
-
-        # A few rows share one call of the model with the mixes.
         mine, theirs = align(own.table, others.table, ("X", "background"))
-        asked = np.append(np.arange(n_rows), first), np.append(np.zeros(n_rows, np.intp), second)
-        taken = np.vstack([np.ones((n_rows, len(self._players)), bool), present[:, self._players]])
-        answers = self._predict(mine.mixer(theirs)(*asked, pack(taken)))
-        if n_rows:
-            self._compare(own.encoded, margins, answers[:n_rows], what)
-        if len(present):
+        answers = self._predict(mine.mixer(theirs)(first, second, pack(present[:, self._players])))
+        if margins is not None:
+            self._compare(own.encoded, margins, answers[:n_whole], "rows")
+        if len(first) > n_whole:
+            first, second, present = first[n_whole:], second[n_whole:], present[n_whole:]
             each = zip(self.parts, own.encoded, others.encoded, strict=True)
             mixes = [_mix(present[:, part.owners], rows[first], other[second]) for part, rows, other in each]
-            self._compare(mixes, self.margins(mixes), answers[n_rows:], "mixed rows")
+            self._compare(mixes, self.margins(mixes), answers[n_whole:], "mixed rows")
+
+    def _answers(self, table: Table) -> Floats:
+        return np.concatenate([self._predict(self._native(part)) for part in table.parts(self._batch_size)])
+
+    def _native(self, table: Any) -> Any:
+        """A library's own trees leave their input as it is, so a pandas frame or an array needs no copy."""
+        is_lent = self._is_plain and (table.has_index or getattr(table, "wrap", None) is np.asarray)
+        return table.data if is_lent else table.native()
 
     def _compare(self, encoded: list[Any], margins: Floats, theirs: Floats, what: str) -> None:
         """The outputs may differ by their own rounding, and by what the link makes of the margins' rounding."""
@@ -213,6 +255,11 @@ class Reading:
                 f"as it was read, it disagrees with its own predictions on {(~is_close).any(axis=1).sum()} of "
                 f"{len(outputs)} {what}: {ours[row, output]:.9g} against {theirs[row, output]:.9g}, for one"
             )
+
+
+def _spread(n_rows: int, count: int) -> Ints:
+    """The positions of `count` evenly spaced rows, or of all if there are no more."""
+    return np.linspace(0, n_rows - 1, min(count, n_rows)).astype(np.intp)
 
 
 def _mix(take: Any, own: Any, others: Any) -> Any:

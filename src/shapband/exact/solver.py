@@ -116,6 +116,12 @@ class Solver:
             if problem.pairs and not isinstance(parts[at].model, Linear)
         }
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether a row takes only microseconds, as it does in trees that have full tables."""
+        trees = [getattr(part.algorithm, "tree_shap", None) for part in self.reading.parts]
+        return not self._pairs and all(one and one.is_quick for one in trees)
+
     def prepare_for_many(self) -> None:
         """Do now what pays only over many calls."""
         for part in self.reading.parts:
@@ -141,10 +147,11 @@ class Solver:
                     total[..., output] += slopes[margin, output] * values[..., margin]
             bases.append(base)
             predictions.append(prediction)
-        self.reading.check(own, np.hstack(predictions), "rows")
+        margins = np.hstack(predictions)
+        self.reading.check(own, margins)
         each = [of_part(own.encoded[at]) for at, of_part in self._pairs.items()]
         pairs = sum(each[1:], each[0]) if each else np.zeros((len(total), self._n_pairs, total.shape[2]))
-        return Solution(total, pairs, self._link(np.hstack(bases)), self._link(np.hstack(predictions)))
+        return Solution(total, pairs, self._link(np.hstack(bases)), self._link(margins))
 
     def sampling_is_cheaper(self, n_evaluations: float) -> bool:
         """Whether so many calls of the model would take under half as long as a row's exact values.

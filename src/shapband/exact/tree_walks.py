@@ -14,10 +14,9 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from shapband.exact.forest import Codes, Forest, Nodes, goes_right, kernel
+from shapband.exact.forest import Codes, Forest, Nodes, goes_right, inlined, kernel
 from shapband.exact.vectors import CODE_LANES, as_bits, count_bits, greater, load, lowest_bit, splat, store, where
 from shapband.support.arrays import Floats, Ints, Masks, Steps, aligned_empty
 
@@ -43,8 +42,6 @@ _SPLIT = np.dtype(
         ("is_small", "i4"),
     ]
 )
-
-inlined = register_jitable(_nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True, forceinline=True)
 
 
 class _Binning(NamedTuple):
@@ -169,8 +166,12 @@ def _note_jumps(forest: Forest, splits: NDArray[Any], jumps: Floats) -> None:
     A split moves it by the gap between its children's means. A tree counts once for a threshold, by its largest gap.
     """
     nodes, means = forest.nodes, forest.values.copy()
-    _average_children(nodes, means)
     at = np.flatnonzero(nodes["right"] >= 0)
+    depths = nodes["depth"][at]
+    for depth in reversed(range(forest.depth)):
+        parents = at[depths == depth]
+        sides = parents + 1, nodes["right"][parents]
+        means[parents] = sum(nodes["share"][side, None] * means[side] for side in sides)
     keys = (splits["column"][at].astype(np.int64) << 16) + splits["bin"][at]
     _, firsts, thresholds = np.unique(keys, return_index=True, return_inverse=True)
     trees = np.searchsorted(forest.roots, at, "right")
@@ -181,13 +182,6 @@ def _note_jumps(forest: Forest, splits: NDArray[Any], jumps: Floats) -> None:
         np.maximum.at(gaps, pairs, np.abs(mean[at + 1] - mean[nodes["right"][at]]))
         np.add.at(totals, (nodes["output"][at[examples]] + k, thresholds[examples]), gaps)
     np.maximum.at(jumps.T, splits["player"][at[firsts]], totals.T)
-
-
-@kernel
-def _average_children(nodes: Nodes, means: Floats) -> None:
-    for i in range(len(nodes) - 1, -1, -1):
-        for k in range(means.shape[1] if nodes[i].parent >= 0 else 0):
-            means[nodes[i].parent, k] += nodes[i].share * means[i, k]
 
 
 @kernel

@@ -8,12 +8,13 @@ import numpy as np
 from shapband.adapters.structure import Ensemble, NotUnderstood
 from shapband.core.estimand import PairTerms
 from shapband.core.index import Index
-from shapband.exact.forest import FEW_NANOSECONDS, N_TASKS, Forest, TreeTask, add_leaves, descend
+from shapband.exact.descent import find_witnesses, sum_leaves, weigh_leaves
+from shapband.exact.forest import FEW_NANOSECONDS, Forest, TreeTask
 from shapband.exact.full_tables import FullTables, building_time
 from shapband.exact.interventional import InterventionalTreeShap
 from shapband.exact.pair_lines import places_among
 from shapband.exact.path_dependent import PathDependentTreeShap, cover_reach
-from shapband.support.arrays import Floats, Ints, Masks
+from shapband.support.arrays import Floats, Ints
 from shapband.support.threads import in_threads
 
 if TYPE_CHECKING:
@@ -25,7 +26,10 @@ BLOCK_CELLS = 1 << 21
 WORTH_TABULATING, _STEADY_TABULATING, _MOST_TABULATING = 3e6, 3e7, 1e9
 """Full tables that take fewer nanoseconds are always made, so that a row has the same digits in any batch.
 The first is for a single call with a background, the last for an explainer, and the second for all else."""
-_DESCENDING_ROWS = 256
+_QUICK_VALUES = 50_000
+"""Tables for so many numbers at the nodes take about ten microseconds a row."""
+_TELLING_GAP = 4
+"""In tolerances. The check allows one, and up to two more for an output's own rounding. The library errs by one."""
 
 
 class TreeShap:
@@ -47,6 +51,7 @@ class TreeShap:
         self._index, self._background, self._weights = index, background, weights
         self._building = building_time(forest, len(weights))
         self._always_tabulates = self._building < WORTH_TABULATING + _STEADY_TABULATING * (background is None)
+        self.is_quick = self._building < _MOST_TABULATING and forest.values.size < _QUICK_VALUES
 
     @cached_property
     def _full_tables(self) -> FullTables:
@@ -125,7 +130,7 @@ class TreeValues:
             self.starts = self.predict(background)
             base = weights @ self.starts
             if any_fixed:
-                reach = self._descend(forest.values, forest.nodes["player"] >= 0, background, weights)[1]
+                reach = weigh_leaves(forest, background, weights, forest.nodes["player"] >= 0)
                 self._expected = forest.values * reach[:, None]
         self._base = None if any_fixed else base
 
@@ -151,9 +156,23 @@ class TreeValues:
         return TreePairs(self._forest, len(self._offset), pairs.index, members, background, self._weights)
 
     def predict(self, encoded: Floats) -> Floats:
-        blocks = [encoded[start : start + _DESCENDING_ROWS] for start in range(0, len(encoded), _DESCENDING_ROWS)]
-        is_large = len(encoded) * len(self._forest.roots) * self._forest.depth * 4 > FEW_NANOSECONDS
-        return np.concatenate(list(in_threads(self._sum_leaves, blocks, is_large)))
+        return sum_leaves(self._forest, len(self._offset), encoded, self._forest.values) + self._offset
+
+    def has_few_witnesses(self, n_rows: int) -> bool:
+        """Whether `witnesses` would stand for so many rows, and be fewer. Each split has about two."""
+        return 2 * n_rows > len(self._forest.nodes) and self._has_telling_leaves
+
+    def witnesses(self, encoded: Floats, cells: Floats, columns: Ints) -> Ints:
+        return find_witnesses(self._forest, encoded, cells, columns)
+
+    @cached_property
+    def _has_telling_leaves(self) -> bool:
+        """Whether every split is numeric, and a row that reaches the wrong leaf gets a sum that is plainly wrong."""
+        forest, leaves = self._forest, np.flatnonzero(self._forest.nodes["right"] < 0)
+        trees, values = np.searchsorted(forest.roots, leaves, "right"), forest.values[leaves, 0]
+        order = np.lexsort((values, trees))
+        gaps = np.diff(values[order])[np.diff(trees[order]) == 0]
+        return bool((forest.nodes["n_codes"] < 0).all() and (gaps > _TELLING_GAP * self._tolerance.max()).all())
 
     def tolerance(self, encoded: Floats) -> Floats:
         return self._tolerance
@@ -174,23 +193,9 @@ class TreeValues:
         is_efficient = self._index.name == "shapley"
         return values, base, base + np.einsum("rpo->ro", values) if is_efficient else self.predict(encoded)
 
-    def _sum_leaves(self, encoded: Floats) -> Floats:
-        forest, rows, out = self._forest, np.array(encoded, order="C"), np.zeros((len(encoded), len(self._offset)))
-        add_leaves(forest.nodes, forest.codes, forest.values, rows, out, np.empty(len(rows), np.intp))
-        return out + self._offset
-
     def _bases(self, encoded: Floats) -> Floats:
         is_fixed = self._forest.nodes["player"] < 0
-        blocks = np.array_split(encoded, min(len(encoded) // 256 + 1, N_TASKS))
-        each = in_threads(lambda rows: self._descend(self._expected, is_fixed, rows, np.zeros(len(rows)))[0], blocks)
-        return np.concatenate(list(each))
-
-    def _descend(self, values: Floats, follow: Masks, encoded: Floats, weights: Floats) -> tuple[Floats, Floats]:
-        nodes = self._forest.nodes
-        out, reach = np.zeros((len(self._offset), len(encoded))), np.zeros(len(nodes))
-        waiting = np.empty(self._forest.depth, np.intp)
-        descend(nodes, self._forest.codes, values, follow, _columns(encoded), weights, out, reach, waiting)
-        return out.T + self._offset, reach
+        return sum_leaves(self._forest, len(self._offset), encoded, self._expected, is_fixed) + self._offset
 
     def _by_output(self, by_tree: Floats) -> Floats:
         """Sums of (trees, outputs of one tree)."""

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 CODE_LANES, FLOAT_LANES = 64, 16
 """The lanes of a vector of integers, and of one of doubles."""
 TILE = 8
 """The rows, and the lines, that `add_tile` adds to at once."""
+WORD = 64
+"""The rows whose flags make one integer."""
 
 
 class Vector(types.Type):
@@ -64,14 +67,17 @@ def store(_: Any, array: Any, row: Any, vector: Any) -> Any:
     return types.void(array, types.intp, Vector(array.dtype)), generate
 
 
+def _repeat(builder: Any, number: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, lanes)(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+
+
 @intrinsic
 def splat(_: Any, number: Any) -> Any:
     """The number in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = context.get_value_type(signature.return_type)
-        first = builder.insert_element(kind(ir.Undefined), arguments[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.count)(None))
+        return _repeat(builder, arguments[0], signature.return_type.lanes)
 
     return Vector(number)(number), generate
 
@@ -122,6 +128,20 @@ def dot(_: Any, first: Any, second: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, place: Any) -> Any:
+    """Start to bring array[place] into the second-level cache. A place beyond the end does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        address = builder.gep(context.make_array(array)(context, builder, given[0]).data, [given[1]])
+        # The settings are: to be read, with moderate locality, and data.
+        arguments = [builder.bitcast(address, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 2, 1))]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def add_tile(_: Any, table: Any, stride: Any, keys: Any, row: Any, targets: Any, out: Any) -> Any:
     """out.flat[targets[lane] + row + r] += table[keys[row + r] * stride + lane], for TILE lanes and TILE rows r.
 
@@ -153,6 +173,48 @@ def add_tile(_: Any, table: Any, stride: Any, keys: Any, row: Any, targets: Any,
             builder.store(builder.fadd(builder.load(target, align=8), vector), target, align=8)
 
     return types.void(table, types.intp, keys, types.intp, targets, out), generate
+
+
+def _word_address(context: Any, builder: Any, kind: Any, array: Any, line: Any, word: Any) -> Any:
+    """Of array[line, word * WORD : (word + 1) * WORD], in a contiguous array."""
+    array = context.make_array(kind)(context, builder, array)
+    start = builder.gep(array.data, [builder.mul(line, builder.extract_value(array.shape, 1))])
+    vector = ir.VectorType(context.get_data_type(kind.dtype), WORD)
+    return builder.gep(builder.bitcast(start, vector.as_pointer()), [word])
+
+
+def _comparison(sign: str, if_missing: bool) -> Any:
+    """A function that compares one word of a line with a number, and gives a bit for each row."""
+
+    @intrinsic
+    def compare(_: Any, array: Any, line: Any, word: Any, number: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+            cells = builder.load(_word_address(context, builder, array, *given[:3]), align=8)
+            test = builder.fcmp_unordered if if_missing else builder.fcmp_ordered
+            return builder.bitcast(test(sign, cells, _repeat(builder, given[3], WORD)), ir.IntType(WORD))
+
+        return types.int64(array, types.intp, types.intp, types.float64), generate
+
+    return compare
+
+
+above, above_or_missing, below = _comparison(">", False), _comparison(">", True), _comparison("<", False)
+
+
+@intrinsic
+def add_where(_: Any, array: Any, source: Any, target: Any, word: Any, rows: Any, number: Any) -> Any:
+    """Set one word of the line `target` to that of the line `source`, plus the number where `rows` has a bit.
+
+    Integers are added as sets of bits.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        source, target = (_word_address(context, builder, array, given[0], line, given[3]) for line in given[1:3])
+        cells, flags = builder.load(source, align=1), builder.bitcast(given[4], ir.VectorType(ir.IntType(1), WORD))
+        add = builder.fadd if isinstance(array.dtype, types.Float) else builder.or_
+        builder.store(builder.select(flags, add(cells, _repeat(builder, given[5], WORD)), cells), target, align=1)
+
+    return types.void(array, types.intp, types.intp, types.intp, types.int64, array.dtype), generate
 
 
 def _define(operation: Callable[[Any, Any], Any], instruction: str) -> None:

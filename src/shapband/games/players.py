@@ -128,12 +128,12 @@ class Players:
         texts = {at: _TRUTHS[np.nan_to_num(numbers[:, at], nan=2).astype(np.intp)] for at in table.booleans()}
         texts |= table.texts()
         single = self.sizes == 1
-        values = numbers[:, self.first_columns]
+        values = np.array(numbers) if self.are_columns else numbers[:, self.first_columns]
         values[:, ~single] = np.nan
-        missing, small = np.isnan(values) & single, np.flatnonzero(~single & (self.sizes <= _MOST_SHOWN))
-        words = None
-        if texts or len(small) or missing.any():
-            words = np.where(missing, np.array("", object), np.array(None))
+        small, words = np.flatnonzero(~single & (self.sizes <= _MOST_SHOWN)), None
+        if texts or len(small) or np.isnan(values.max(axis=0)[single]).any():
+            words = np.empty_like(values, object)  # of None
+            words[np.isnan(values) & single] = ""
             for column, cells in texts.items():
                 if (player := self.of_column[column]) >= 0 and single[player]:
                     words[:, player] = cells

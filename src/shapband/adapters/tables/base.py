@@ -190,20 +190,29 @@ class Cells:
         self.missing: Masks = np.zeros((1, 1), bool)
         """Cells that are missing, where that is not the number NaN."""
         self.booleans: list[int] = []
+        self._columns = columns
+        self._object_codes: dict[int, Bits] = {}
         if isinstance(columns, np.ndarray) and columns.dtype.kind in "biuf":
-            self.numbers, self.codes = np.asarray(columns, float), number_codes(columns)
+            self.numbers = np.asarray(columns, float)
             self.booleans = list(range(columns.shape[1])) if columns.dtype == bool else []
             return
-        columns = list(columns.T) if isinstance(columns, np.ndarray) else columns
-        self.numbers = np.full((len(columns[0]), len(columns)), np.nan)
-        self.codes = np.empty(self.numbers.shape, np.uint64)
+        self._columns = columns = list(columns.T) if isinstance(columns, np.ndarray) else columns
+        self.numbers = np.empty((len(columns[0]), len(columns)), order="F")
         self.missing = np.zeros(self.numbers.shape, bool)
         for at, column in enumerate(columns):
             if column.dtype.kind in "biuf":
-                self.numbers[:, at], self.codes[:, at] = column, number_codes(column)
+                self.numbers[:, at] = column
                 self.booleans += [at] * (column.dtype == bool)
             else:
                 self._read_objects(at, column)
+
+    @cached_property
+    def codes(self) -> Bits:
+        """(rows, columns). Exact values never ask for those of X."""
+        if isinstance(self._columns, np.ndarray):
+            return number_codes(self._columns)
+        known = self._object_codes
+        return np.column_stack([known[at] if at in known else number_codes(c) for at, c in enumerate(self._columns)])
 
     def _read_objects(self, at: int, column: np.ndarray) -> None:
         import pandas as pd
@@ -211,24 +220,23 @@ class Cells:
         column = pd.Series(column).to_numpy(object) if column.dtype.kind in "mM" else column.astype(object)
         missing = self.missing[:, at] = pd.isna(column)
         present = column[~missing]
+        codes = self._object_codes[at] = np.empty(len(column), np.uint64)
+        self.numbers[:, at] = np.nan
         kind = pd.api.types.infer_dtype(present)
         # None, NaN and NA are told apart, as are 1 and "1": a model may tell them apart.
-        self.codes[missing, at] = _hashes(map(repr, column[missing]))
+        codes[missing] = _hashes(map(repr, column[missing]))
         if kind in ("integer", "floating", "mixed-integer-float", "boolean", "empty"):
             numbers = np.array(present.tolist())
             if numbers.dtype != object:
-                self.numbers[~missing, at], self.codes[~missing, at] = numbers, number_codes(numbers)
+                self.numbers[~missing, at], codes[~missing] = numbers, number_codes(numbers)
                 self.booleans += [at] * (kind == "boolean")
                 return
         if kind in ("string", "datetime", "date"):
             which, distinct = pd.factorize(present)
             texts = [str(item).removesuffix(" 00:00:00") if kind != "string" else item for item in distinct]
-            self.codes[~missing, at], shown = (
-                _hashes(repr(str(t)) for t in texts)[which],
-                np.array(texts, object)[which],
-            )
+            codes[~missing], shown = _hashes(repr(str(t)) for t in texts)[which], np.array(texts, object)[which]
         else:
-            self.codes[~missing, at], shown = _hashes(map(repr, present)), np.frompyfunc(str, 1, 1)(present)
+            codes[~missing], shown = _hashes(map(repr, present)), np.frompyfunc(str, 1, 1)(present)
         if kind == "decimal":
             self.numbers[~missing, at] = present.astype(float)
         else:
