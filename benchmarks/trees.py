@@ -61,20 +61,22 @@ TUNED_SHAPES = [
     ("XGBoost", 20, 3, 8, 100, 100, 0),
     ("XGBoost", 20, 3, 8, 100_000, 100, 0),
     ("XGBoost", 100, 4, 300, 20_000, 1_000, 0),
+    ("LightGBM", 20, 4, 300, 100_000, 1_000, 0),
     ("LightGBM", 1_000, 3, 30, 10_000, 1_000, 0),
     ("LightGBM", 100, 6, 50, 100_000, 10_000, 0),
 ]
 OTHER_SHAPES = [
-    ("XGBoost", 500, 4, 60, 1_000, 300, 0),
-    ("XGBoost", 60, 9, 12, 3_000, 3_000, 0),
-    ("XGBoost", 120, 7, 100, 30_000, 0, 0),
-    ("XGBoost", 40, 5, 25, 2_000, 500, 4),
-    ("LightGBM", 300, 5, 15, 500, 5_000, 0),
-    ("LightGBM", 40, 10, 80, 5_000, 0, 0),
-    ("histogram boosting", 80, 7, 150, 2_000, 200, 0),
-    ("histogram boosting", 250, 4, 10, 50_000, 0, 0),
-    ("random forest", 50, 7, 45, 20_000, 1_000, 0),
-    ("random forest", 25, 10, 16, 300, 10_000, 0),
+    ("XGBoost", 300, 6, 70, 4_000, 700, 0),
+    ("XGBoost", 80, 8, 18, 15_000, 0, 0),
+    ("XGBoost", 50, 4, 120, 60_000, 200, 0),
+    ("XGBoost", 100, 6, 14, 1_500, 1_500, 3),
+    ("LightGBM", 200, 7, 36, 8_000, 400, 0),
+    ("LightGBM", 600, 4, 22, 200, 0, 0),
+    ("LightGBM", 60, 5, 28, 200_000, 2_500, 0),
+    ("histogram boosting", 150, 6, 55, 25_000, 800, 0),
+    ("histogram boosting", 30, 9, 200, 700, 0, 0),
+    ("random forest", 70, 6, 12, 6_000, 4_000, 0),
+    ("random forest", 15, 9, 90, 40_000, 0, 0),
 ]
 
 
@@ -194,10 +196,10 @@ def explain_once(tool, model, rows, background):
 
 
 def shapes():
-    """`predict` is the model's own time for the rows and the background, which shapband's check includes."""
+    """Each time includes the preparation, and shapband's check of the model."""
     warnings.simplefilter("ignore")
     sizes = "Rounds", "Depth", "Features", "Rows", "Background"
-    header("Model", *sizes, "Tuned on", "ms", "`predict`", "woodelf", "Times as fast", "Largest difference")
+    header("Model", *sizes, "Tuned on", "ms", "woodelf", "Times as fast", "Largest difference")
     for shape in OTHER_SHAPES + TUNED_SHAPES:
         library, n_rounds, depth, n_features, n_rows, n_background, n_classes = shape
         X, y, background, rows = make_data(n_features, 5_000, n_background, n_rows)
@@ -205,10 +207,9 @@ def shapes():
         given = model, rows, background if n_background else None
         explain_once("shapband", *given)  # which loads the compiled code
         (ours, values), (theirs, their_values) = (quickest(explain_once, t, *given) for t in ("shapband", "woodelf"))
-        predicting = quickest(model.predict, pd.concat([rows, background]))[0]
         gap = f"{np.abs(values - their_values).max():.0e}"
         title, tuned = library + f", {n_classes} classes" * bool(n_classes), "yes" if shape in TUNED_SHAPES else "no"
-        times = (f"{1e3 * seconds:,.0f}" for seconds in (ours, predicting, theirs))
+        times = (f"{1e3 * seconds:,.0f}" for seconds in (ours, theirs))
         counts = (f"{count:,}" if count else "none" for count in shape[1:6])
         line(title, *counts, tuned, *times, f"{theirs / ours:.1f}", gap)
 

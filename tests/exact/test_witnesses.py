@@ -122,3 +122,15 @@ def test_one_wrong_row_of_a_subclass_is_found(rows):
     X[1234, 0] = 0.123
     with pytest.raises(ValueError, match="1 of 5000 rows"):
         shapband.explain(model, X, X[:20], method="tree")
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_long_table_is_left_as_it_is_and_its_result_holds_a_copy(order):
+    X = np.asarray(np.random.default_rng(0).normal(size=(N_ROWS, 60)), order=order)
+    X[-1, -1] = np.nan
+    before = X.copy()
+    result = shapband.explain(LGBMRegressor(**QUIET).fit(X[:500], X[:500, 0]), X)
+    np.testing.assert_array_equal(X, before)
+    X[:] = 0
+    np.testing.assert_array_equal(result.feature_values, before)
+    assert np.argwhere(result.feature_texts == "").tolist() == [[N_ROWS - 1, 59]]

@@ -132,8 +132,8 @@ class Reading:
         self._predict, self._players, self._n_players = problem.predict, problem.players, len(problem.index.weights)
         self._rounding = max(1e-12, *(16 * part.model.rounding for part in composite.parts))
         self._batch_size, self._is_single_call = problem.batch_size, problem.is_single_call
-        self._is_plain = [type(part.model) for part in composite.parts] == [Ensemble]
-        self._is_plain &= adapt(problem.model).has_plain_trees()
+        is_one_forest = [type(part.model) for part in composite.parts] == [Ensemble]
+        self._is_plain = is_one_forest and adapt(problem.model).has_plain_trees()
         table = problem.background
         firsts = np.cumsum([0, *(len(part.model.offset) for part in composite.parts)]).tolist()
         columns = table.columns if table else None
@@ -178,7 +178,7 @@ class Reading:
         else:
             chosen = own.take(witnesses)
             self._compare(chosen.encoded, margins[witnesses], self._answers(chosen.table), "rows that were tried")
-        self._check_mixes(own.take(np.random.default_rng(0).integers(n_rows, size=MOST_MIXES)), n_mixes, n_others)
+        self._check_mixes(own.take(_spread(n_rows, MOST_MIXES)), n_mixes, n_others)
 
     def _witnesses(self, own: EncodedRows, margins: Floats) -> Ints | None:
         """Rows that would expose a misreading that touches any of these. None if all must be predicted."""
@@ -202,7 +202,7 @@ class Reading:
         others, rng = self._others or own, np.random.default_rng(0)
         n_mixes = min(n_mixes, MOST_MIXES) if all(part.can_mix for part in self.parts) else 0
         n_whole, alone = 0 if margins is None else len(margins), _spread(len(others.table), n_others)
-        first = np.concatenate([np.arange(n_whole), rng.integers(len(own.table), size=n_mixes), np.zeros_like(alone)])
+        first = np.concatenate([np.arange(n_whole), np.arange(n_mixes) % len(own.table), np.zeros_like(alone)])
         second = np.concatenate([np.zeros(n_whole, np.intp), rng.integers(len(others.table), size=n_mixes), alone])
         if not len(first):
             return

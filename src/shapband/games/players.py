@@ -13,9 +13,11 @@ from shapband.adapters.tables.base import Mixer, textual
 from shapband.support.arrays import Bits, Floats, Ints, pack, unpack
 from shapband.support.checks import listed, repeated
 from shapband.support.terminal import written
+from shapband.support.threads import in_threads
 
 _MOST_SHOWN = 4
 """The most columns that a group may have for its reason to list their values."""
+_CACHED_CELLS, _MANY_CELLS = 2**17, 2**22
 _TRUTHS = np.array(["False", "True", ""], object)
 
 
@@ -128,10 +130,10 @@ class Players:
         texts = {at: _TRUTHS[np.nan_to_num(numbers[:, at], nan=2).astype(np.intp)] for at in table.booleans()}
         texts |= table.texts()
         single = self.sizes == 1
-        values = np.array(numbers) if self.are_columns else numbers[:, self.first_columns]
+        values, any_missing = _copy(numbers if self.are_columns else numbers[:, self.first_columns])
         values[:, ~single] = np.nan
         small, words = np.flatnonzero(~single & (self.sizes <= _MOST_SHOWN)), None
-        if texts or len(small) or np.isnan(values.max(axis=0)[single]).any():
+        if texts or len(small) or (any_missing and np.isnan(values)[:, single].any()):
             words = np.empty_like(values, object)  # of None
             words[np.isnan(values) & single] = ""
             for column, cells in texts.items():
@@ -154,6 +156,19 @@ class Players:
                 which
             ]
         return [f"{self.column_names[column]} = {text or '(missing)'}" for text in texts]
+
+
+def _copy(numbers: Floats) -> tuple[Floats, bool]:
+    """Also says whether any is NaN. It goes by parts that stay in the cache, and on threads for a large table."""
+    copy = np.empty_like(numbers)
+    source, target = (numbers, copy) if copy.flags.c_contiguous else (numbers.T, copy.T)
+    step = 1 + _CACHED_CELLS // source.shape[1]
+
+    def fill(start: int) -> bool:
+        target[start : start + step] = source[start : start + step]
+        return np.isnan(target[start : start + step].max())
+
+    return copy, any(list(in_threads(fill, range(0, len(source), step), copy.size > _MANY_CELLS)))
 
 
 class _Finder:
