@@ -89,7 +89,8 @@ class Forest:
         nodes, (origins, waiting) = np.zeros(size, NODE), np.empty((2, size + 2), np.intp)
         leaves_by_slots = np.zeros(len(features) + 1, np.intp)
         given: list[Any] = [*links, *numbers, trees.missing_right, outputs, column_of, players]
-        given += roots, nodes, origins, leaves_by_slots, waiting
+        latest, slots = np.full((2, players.max(initial=0) + 2), -1, np.intp)
+        given += roots, nodes, origins, leaves_by_slots, waiting, latest, slots
         size, depth = _lay_out(*given)
         nodes, origins, codes = nodes[:size], origins[:size], bytearray()
         for place in np.flatnonzero(np.isin(origins, list(trees.categories))) if trees.categories else ():
@@ -117,10 +118,14 @@ def _lay_out(
     origins: Ints,
     leaves_by_slots: Ints,
     waiting: Ints,
+    latest: Ints,
+    slots: Ints,
 ) -> tuple[int, int]:
     """Write the nodes that can be reached over zeros, note where each came from, and renumber the `roots`.
 
     Returns the number of nodes and the depth. `waiting` is a stack of the splits whose right child is still to come.
+    For each player, and last the fixed columns, `latest` is the depth of its last split on the path, or -1, and `slots`
+    holds its slot.
     """
     i = depth = 0
     for tree in range(len(roots)):
@@ -143,10 +148,10 @@ def _lay_out(
                 node.threshold, node.missing_right = threshold[own], missing_right[own]
                 node.column = column_of[feature[own]]
                 node.player = players[node.column]
-                while above >= 0 and nodes[above].player != node.player:
-                    above = nodes[above].parent
-                if above >= 0:
-                    node.slot, node.previous = nodes[above].slot, nodes[above].depth
+                node.previous, latest[node.player] = latest[node.player], node.depth
+                if node.previous >= 0:
+                    node.slot = slots[node.player]
+                slots[node.player] = node.slot
                 own, above, waiting[n_waiting] = left[own], i - 1, i - 1
                 n_waiting += 1
                 continue
@@ -154,7 +159,8 @@ def _lay_out(
             # The leaf ends its own subtree, and that of each split whose right side it is on.
             node.end, turn = i, waiting[n_waiting - 1] if n_waiting else -1
             while above != turn:
-                nodes[above].end, above = i, nodes[above].parent
+                closed = nodes[above]
+                closed.end, latest[closed.player], above = i, closed.previous, closed.parent
             if above < 0:
                 break
             own, n_waiting = right[origins[above]], n_waiting - 1
