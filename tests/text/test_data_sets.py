@@ -145,3 +145,9 @@ def test_bad_input_is_refused_before_any_call(text, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         explain_text(model := Mood(), text, **settings)
     assert not model.batches
+
+
+def test_a_report_of_texts_that_were_never_reached():
+    with pytest.warns(shapband.GoalMissed):
+        results = shapband.explain_text(lambda texts: list(map(len, texts)), ["a b c", "d e"], deadline=1e-9)
+    assert results.to_html().count("This text was not reached.") == 2

@@ -39,7 +39,11 @@ def run(given: Any) -> None:
         data.add_column(given.offset, Input("number"), _OFFSET)
         keywords["offset"] = 0.0  # Each call brings its rows' own.
     if given.target:
-        data.add_column(given.target, Input("category", tuple(loaded.classes)) if loaded.classes else Input(), _TARGET)
+        label = Input("category", tuple(loaded.classes)) if loaded.classes else Input()
+        targets = data.other_columns([given.target], label, rows, _TARGET).iloc[:, 0]
+        if len(unknown := targets.index[targets.isna()]):
+            raise ValueError(f"--target is blank, or is none of the model's classes, in the row {unknown[0]}.")
+        data.add_column(given.target, label, _TARGET)
     in_parts = writing.holds_lines(given.out) and given.deadline is None and len(rows) > job.FIRST_ROWS
     if in_parts and not given.pilot:
         keywords["progress"] = False  # A job has a bar of its own.
@@ -210,7 +214,7 @@ class FrameExplainer:
         )
 
     def __call__(self, frame: pd.DataFrame) -> shapband.Result:
-        own = {"target": _targets(frame)} if _TARGET in frame else {}
+        own = {"target": frame[_TARGET].tolist()} if _TARGET in frame else {}
         result = self.explainer(self._rows(frame), **own)
         result = with_names(result, _inputs(frame), self.arrays, self.groups, self.fixed)
         return result.rename_outputs(self.names) if self.names else result
@@ -235,12 +239,6 @@ class FrameExplainer:
 
     def _native(self, frame: pd.DataFrame) -> Any:
         return native(_inputs(frame), self.arrays)
-
-
-def _targets(frame: pd.DataFrame) -> list[Any]:
-    if len(unknown := frame.index[frame[_TARGET].isna()]):
-        raise ValueError(f"--target is blank, or is none of the model's classes, in the row {unknown[0]}.")
-    return frame[_TARGET].tolist()
 
 
 def native(frame: pd.DataFrame, arrays: list[str] | None) -> Any:
