@@ -126,6 +126,20 @@ def test_a_rule_of_one_background_row_is_found():
     assert (high[:, 0] < 0).all()
 
 
+def test_the_pairs_of_a_vote_are_not_shrunk():
+    """Its odd and even parts go together, so a fit to one can give away a draw's own payoff in the other."""
+    errors = []
+    for seed in (4, 7, 20):
+        rng = np.random.default_rng(seed)
+        votes = np.ceil(5 * rng.exponential(size=15))
+        quota, X = int(rng.uniform(0.5, 0.7) * votes.sum()), rng.normal(size=(21, 15))
+        given = (lambda rows, votes=votes, quota=quota: 1.0 * ((rows > 0) @ votes >= quota)), X[:1], X[1:]
+        truth = shapband.explain(*given, interactions=True, method="exact").pairs.values[0]
+        found = shapband.explain(*given, interactions=True, rng=seed)[0].pairs
+        errors.append(((found.values - truth) / found.standard_error)[np.abs(truth).argmax()])
+    assert np.abs(errors).max() < 3
+
+
 def test_one_background_row_may_dwarf_the_rest():
     X = np.random.default_rng(0).normal(size=(42, 12))
     X[5, :2] = 4

@@ -147,7 +147,8 @@ def test_bad_input_is_refused_before_any_call(text, settings, message):
     assert not model.batches
 
 
-def test_a_report_of_texts_that_were_never_reached():
+def test_a_report_of_texts_that_were_never_reached(tmp_path):
     with pytest.warns(shapband.GoalMissed):
         results = shapband.explain_text(lambda texts: list(map(len, texts)), ["a b c", "d e"], deadline=1e-9)
-    assert results.to_html().count("This text was not reached.") == 2
+    results.to_html(tmp_path / "texts.html")
+    assert (tmp_path / "texts.html").read_text("utf-8").count("This text was not reached.") == 2

@@ -6,7 +6,7 @@ Every term is a weighted sum of payoffs, so for any control game c that equals v
 
 where a coalition's credit is its weight in the term over its chance of being drawn. The control is a ridge regression
 on the draws themselves. Each draw is judged by the fit that leaves it out, which keeps the mean unbiased however poor
-the fit is.
+the fit is. Only the slopes, which shape the even part's fit, come from all the draws.
 
 The odd part, (v(S) - v(not S)) / 2, and the even part are fitted apart, each as a difference from a prior guess:
 
@@ -37,8 +37,8 @@ Singles = NDArray[np.floating]
 FREQUENCIES = 1.3 * np.arange(1, 7, dtype=np.float32)
 """Of the waves, in radians over the largest |u|. The lowest is nearly a parabola, and together they can make a step."""
 WAVE_SIZES = 0.5 / np.arange(1, 7, dtype=np.float32)
-DRAWS_FOR_WAVES = 1.5
-"""For each live player. With fewer, the slopes are too rough to give u."""
+DRAWS_FOR_WAVES = 4
+"""For each live player. With fewer, a draw has so much say in its own u that the pairs come out too small."""
 ODD_NOISE, EVEN_NOISE = 0.05, 0.003
 """The variance that the fits leave unexplained, against about 1 for each part of the prior."""
 LEAST_RELEVANCE = 0.2
@@ -127,8 +127,6 @@ def fit_batch(draws: ScenarioDraws, prior: Prior, index: str, pair_index: PairIn
 class _OddFit(NamedTuple):
     slopes: Singles
     """(games, players), summing to the total."""
-    scores: Singles
-    """(games, draws): u, from the slopes that the other draws give."""
     of_curves: Singles
     residuals: Singles
     leverage: Singles
@@ -169,16 +167,17 @@ class _Regressions:
         y = self.odd + self.totals / 2 - _times(self.x, guess)
         residuals, dual, leverage = _ridge(features, ODD_NOISE * self.trust * np.sqrt(self.at.spread), y)
         of_curves, of_linear = np.split(_times(features.mT, dual), [curves.shape[2]], axis=1)
-        scores = self.odd - residuals - _times(curves, of_curves)
-        return _OddFit(completed(guess + deviations * of_linear), scores, of_curves, residuals, leverage)
+        return _OddFit(completed(guess + deviations * of_linear), of_curves, residuals, leverage)
 
     def fit_even(self, guess: Singles, shared: Singles, odd: _OddFit) -> _EvenFit:
         """even = -x' guess (1 - x) / 2 + curves + waves + the sum over the draws d of dual_d cosh(z' C z_d)."""
         x, live = self.x, self.live
         has_waves = x.shape[1] >= DRAWS_FOR_WAVES * live.sum(axis=1, keepdims=True)
-        frequencies = FREQUENCIES / (np.abs(np.c_[odd.scores, self.totals / 2]).max(axis=1, keepdims=True) + TINY)
+        # From the whole fit. Beside a kernel, a score that left its own draw out would give that draw's payoff away.
+        u = _times(x, odd.slopes) - self.totals / 2
+        frequencies = FREQUENCIES / (np.abs(np.c_[u, self.totals / 2]).max(axis=1, keepdims=True) + TINY)
         wave_sizes, at_end = WAVE_SIZES * has_waves, self.totals / 2 * frequencies
-        waves = (np.cos(odd.scores[..., None] * frequencies[:, None]) - np.cos(at_end)[:, None]) * wave_sizes[:, None]
+        waves = (np.cos(u[..., None] * frequencies[:, None]) - np.cos(at_end)[:, None]) * wave_sizes[:, None]
 
         z = 2 * x - live[:, None]
         guessed = (np.einsum("gdi,gdi->gd", z @ guess, z) - (live * _times(guess, live)).sum(axis=1)[:, None]) / 8
