@@ -82,7 +82,7 @@ class Terms(NamedTuple):
         return Terms(self.values * factors[:, None], self.pairs * factors[:, None, None])
 
 
-class Prior(NamedTuple):
+class BatchPrior(NamedTuple):
     guess: Terms
     metric: Singles
     """(games, players, players): positive semidefinite, and large along the directions in which players interact."""
@@ -97,7 +97,7 @@ class BatchFit(NamedTuple):
     """The additive and quadratic parts of the fit, to start the next batch from."""
 
 
-def fit_batch(draws: ScenarioDraws, prior: Prior, index: str, pair_index: PairIndex) -> BatchFit:
+def fit_batch(draws: ScenarioDraws, prior: BatchPrior, index: str, pair_index: PairIndex) -> BatchFit:
     sizes = draws.gains, draws.totals, *prior.guess
     unit = np.max([np.abs(array).reshape(len(array), -1).max(axis=1) for array in sizes], axis=0) + 1e-300
     guess = Terms._make(part.astype(np.float32) for part in prior.guess.times(1 / unit))

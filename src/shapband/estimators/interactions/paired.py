@@ -21,7 +21,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from shapband.core.protocol import Block, Estimate, Round
-from shapband.estimators.interactions.fit import Prior, ScenarioDraws, fit_batch
+from shapband.estimators.interactions.fit import BatchPrior, ScenarioDraws, fit_batch
 from shapband.estimators.interactions.games import size_design
 from shapband.estimators.interactions.rows import RowRound, side_by_side
 from shapband.estimators.interactions.shared import SharedDesign, SharedFit
@@ -82,7 +82,7 @@ class PairedRun:
         return np.array([[self.rows[row].n_tries] for row in rows])
 
 
-class _Draws(NamedTuple):
+class _PairedDraws(NamedTuple):
     places: Ints
     """Of their scenarios, in the sample."""
     coalitions: Bits
@@ -106,7 +106,7 @@ class _Batches(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _SampleFit:
     """What the draws so far say. Arrays go by a scenario's place in the sample."""
 
     counts: Ints
@@ -136,9 +136,13 @@ class _PairedRow:
         self.depth = float(-(-FIRST_DRAWS // min(len(weights), FIRST_SCENARIOS)))
         """The mean number of draws that a scenario is meant to have."""
         self.full = _Batches(np.zeros(0), np.zeros(0), nothing, nothing, nothing)
-        self.open = _Draws(np.zeros(0, np.intp), np.zeros((0, n_words(n)), np.uint64), np.zeros((0, 2, n_outputs)))
+        self.open = _PairedDraws(
+            np.zeros(0, np.intp), np.zeros((0, n_words(n)), np.uint64), np.zeros((0, 2, n_outputs))
+        )
         """The draws that are not yet in a full batch, sorted by place."""
-        self.stage = self.latest = _Fit(self.counts, nothing, nothing, SharedFit(self.design, self.counts, nothing))
+        self.stage = self.latest = _SampleFit(
+            self.counts, nothing, nothing, SharedFit(self.design, self.counts, nothing)
+        )
         """The fit that gives the priors, and the last one made."""
         self.largest_jump = 0.0
         self.is_unseen = self.design.can_act[:n].copy()
@@ -165,7 +169,7 @@ class _PairedRow:
         sides = pack(np.stack([present, live & ~present], axis=1)[:kept])
         payoffs = (yield scenarios.repeat(2), sides.reshape(2 * kept, -1)).reshape(kept, 2, -1)
         yield from self._find_effects(scenarios, sides[:, 0], payoffs[:, 0], limit - 2 * kept)
-        self._add(_Draws(places, sides[:, 0], payoffs - self.block.starts[self.row, scenarios, None]))
+        self._add(_PairedDraws(places, sides[:, 0], payoffs - self.block.starts[self.row, scenarios, None]))
 
     def _plan(self) -> Ints:
         """The draws that each scenario will have after the next round."""
@@ -232,13 +236,13 @@ class _PairedRow:
 
     # Fitting
 
-    def _add(self, new: _Draws) -> None:
+    def _add(self, new: _PairedDraws) -> None:
         counts = np.bincount(new.places, minlength=len(self.counts))
         self.counts = counts + np.pad(self.counts, (0, len(counts) - len(self.counts)))
         jumps = new.gains.sum(axis=1) - self.totals[self.order[new.places]]
         self.largest_jump = max(self.largest_jump, np.abs(jumps).max())
         by_place = np.argsort(np.r_[self.open.places, new.places], kind="stable")
-        self.open = _Draws._make(np.concatenate(both)[by_place] for both in zip(self.open, new, strict=True))
+        self.open = _PairedDraws._make(np.concatenate(both)[by_place] for both in zip(self.open, new, strict=True))
 
     @property
     def has_full_batch(self) -> bool:
@@ -262,9 +266,9 @@ class _PairedRow:
             self.full = self.full.widened(len(self.counts))
             self._fit_batches(self.full, draws, waiting[picks])
             waiting = np.delete(waiting, picks)
-        self.open = _Draws._make(field[waiting] for field in draws)
+        self.open = _PairedDraws._make(field[waiting] for field in draws)
 
-    def _fit(self) -> _Fit:
+    def _fit(self) -> _SampleFit:
         if self.latest.counts is not self.counts:
             self.latest = self.stage  # which frees the memory of any later fit
             self._fit_full_batches()
@@ -274,10 +278,12 @@ class _PairedRow:
             terms, variances, weights = batches.sums, batches.variances, batches.weights[:, None, None]
             terms /= weights
             variances /= weights**2
-            self.latest = _Fit(self.counts, terms, variances, SharedFit(self.design, self.order[: len(terms)], terms))
+            self.latest = _SampleFit(
+                self.counts, terms, variances, SharedFit(self.design, self.order[: len(terms)], terms)
+            )
         return self.latest
 
-    def _fit_batches(self, batches: _Batches, draws: _Draws, picks: Ints) -> None:
+    def _fit_batches(self, batches: _Batches, draws: _PairedDraws, picks: Ints) -> None:
         """Add to `batches` one more for each line of `picks`, which holds the numbers of some of a scenario's draws."""
         n, size, places = self.block.n_players, picks.shape[1], draws.places[picks[:, 0]]
         live = self.design.live(self.order[places])
@@ -297,7 +303,7 @@ class _PairedRow:
                 metric = self.stage.shared.metric(at, gaps, output)
                 found = fit_batch(
                     ScenarioDraws(live[part], gaps, totals, present, gains),
-                    Prior(self.design.square(guesses[..., output]), metric, 1 + n_earlier),
+                    BatchPrior(self.design.square(guesses[..., output]), metric, 1 + n_earlier),
                     self.block.index.name,
                     self.pairs.index,
                 )
