@@ -247,9 +247,9 @@ def test_skipped_looks_do_not_delay_the_goal(monkeypatch):
     rng = np.random.default_rng(0)
     X, slopes = rng.normal(size=(140, 20)), rng.normal(size=20)
     given = (lambda rows: np.tanh(rows @ slopes / 3), X[100:], X[:100])
-    skipping = shapband.explain(*given)
+    skipping = shapband.explain(*given, method="kernel", rtol=0.02)
     monkeypatch.setattr("shapband.loop.block._LONGEST_SKIP", 0)
-    looking = shapband.explain(*given)
+    looking = shapband.explain(*given, method="kernel", rtol=0.02)
     np.testing.assert_array_equal(skipping.n_evals, looking.n_evals)
     assert np.isfinite(skipping.history).sum() < 0.8 * np.isfinite(looking.history).sum()
 

@@ -1,9 +1,9 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
-from numba import njit
 from scipy import sparse
 from scipy.special import expit
-from sklearn.linear_model import Ridge
 from truth import KNOWN, Counted, brute_force, network, table_game
 
 import shapband
@@ -11,7 +11,7 @@ from shapband import Permutation
 from shapband.core.estimand import Estimand
 from shapband.core.index import Index
 from shapband.core.protocol import Block, Scenarios
-from shapband.estimators.permutation import correction, crossfit
+from shapband.estimators.permutation import cubics, design
 from shapband.support.arrays import pack, unpack
 
 SETTINGS = [
@@ -236,7 +236,7 @@ def test_doubtful_players_are_measured_alone_and_stay_unbiased():
     np.testing.assert_allclose(np.sqrt(np.mean(errors, axis=0)), np.std(values, axis=0), rtol=0.3)
 
 
-def test_a_ranking_on_a_table_is_covered_when_walks_take_over():
+def test_a_ranking_on_a_table_is_covered():
     slopes = np.r_[3, 2.8, np.full(38, 0.2)]
     background = rows_of(50, 40)
     model = lambda x: x @ slopes + 5 * np.sin(x[:, 2:5]).prod(axis=1)  # noqa: E731
@@ -305,22 +305,69 @@ def pairwise_model(n):
     return lambda x: np.einsum("ri,ij,rj->r", np.sin(2 * x), products, np.sin(2 * x)), products
 
 
-@pytest.mark.parametrize("most_pairs", [2**16, 3000], ids=["kept", "past the limit"])
-def test_cross_fitting_nearly_solves_a_smooth_model(most_pairs, monkeypatch):
+@pytest.mark.parametrize(("cells", "gain"), [(2**21, 100), (0, 30)], ids=["one sweep", "several"])
+def test_whole_draws_nearly_solve_a_model_of_pairwise_terms(cells, gain, monkeypatch):
     (model, products), rows = pairwise_model(16), rows_of(41, 16)
     own, others = np.sin(2 * rows[0]), np.sin(2 * rows[1:])
     truth = ((own - others) * ((own + others) @ (products + products.T)) / 2).mean(axis=0)
-    monkeypatch.setattr("shapband.estimators.permutation.crossfit.MAX_STORED_PAIRS", most_pairs)
-    values, low, high = repeated(model, rows[0], rows[1:], 30, budget=9000)
-    monkeypatch.setattr("shapband.estimators.permutation.crossfit.MAX_STORED_PAIRS", 0)
-    once = repeated(model, rows[0], rows[1:], 30, budget=9000)[0]
-    assert 20 * np.square(values - truth).mean() < np.square(once - truth).mean()
+    monkeypatch.setattr("shapband.estimators.permutation.pair_run._SWEEP_CELLS", cells)
+    values, low, high = repeated(model, rows[0], rows[1:], 30, budget=20000)
+    walked = repeated(model, rows[0], rows[1:], 30, budget=20000, method=Permutation(cuts=False))[0]
+    assert gain * np.square(values - truth).mean() < np.square(walked - truth).mean()
+    assert_unbiased(values, truth)
     assert covered(truth, low, high) > 0.93
 
 
+@pytest.mark.parametrize("n_draws", [0.5, 0.9, 1.1, 1.4, 2, 4])
+def test_each_player_is_covered_around_one_draw_a_scenario(n_draws):
+    """There the variance goes from counting all of a residual to counting its noise alone."""
+    inner, rows = network(11, seed=3), rows_of(61, 11)
+    model = lambda x: expit(2 * inner(x))  # noqa: E731
+    truth = brute_force(table_game(model, rows[0], rows[1:]), 11)
+    values, low, high = repeated(model, rows[0], rows[1:], 300, budget=100 + int(n_draws * 60 * 22))
+    assert_unbiased(values, truth)
+    assert np.mean((low <= truth) & (truth <= high), axis=0).min() > 0.91
+
+
+@pytest.mark.parametrize("n_scenarios", [1, 30])
+def test_a_design_too_wide_to_search_is_unbiased_and_covered(n_scenarios):
+    rng, n = np.random.default_rng(0), 300
+    row, background, slopes = rng.normal(size=n), rng.normal(size=(n_scenarios, n)), rng.normal(size=n) / 3
+    core = lambda x: 3 * np.tanh(x[:, :6].sum(axis=1)) * x[:, 6]  # noqa: E731
+    truth = slopes * (row - background.mean(axis=0))
+    truth[:7] += brute_force(table_game(core, row[:7], background[:, :7]), 7)
+    values, low, high = repeated(lambda x: x @ slopes + core(x), row, background, 30, budget=24000)
+    assert_unbiased(values, truth)
+    assert covered(truth, low, high) > 0.93
+    assert covered(truth[:7], low[:, :7], high[:, :7]) > 0.9
+
+
+@pytest.mark.parametrize("by_ridge", [False, True])
+@pytest.mark.parametrize("n", [2, 3, 6])
+def test_the_design_gives_shapley_values_on_average_over_all_deals(n, by_ridge):
+    payoffs, matrices = np.random.default_rng(n).normal(size=2**n), design.PairDesign(n).matrices(by_ridge)
+    game = lambda masks: payoffs[masks @ (1 << np.arange(n))]  # noqa: E731
+    total, found = payoffs[-1] - payoffs[0], []
+    for columns in map(list, permutations(range(n))):
+        signs = matrices.signs[:, columns]
+        residuals = (game(signs > 0) - game(signs < 0)) / 2 - signs.sum(axis=1) * total / n
+        found.append(total / n + residuals @ matrices.weights[:, columns])
+    np.testing.assert_allclose(np.mean(found, axis=0), brute_force(game, n), atol=1e-6)
+
+
+def test_wild_values_in_a_few_background_rows_do_not_upset_the_control_variate():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(2001, 20))
+    rows[:, 10:] = np.exp(2 * rows[:, 10:])
+    rows /= rows.std(axis=0)
+    model = lambda x: np.exp(-np.square(x - 0.3).mean(axis=1))  # noqa: E731
+    errors = np.square((values := repeated(model, rows[0], rows[1:], 60, budget=6000)[0]) - values.mean(axis=0))
+    assert errors.sum(axis=1).max() < 6 * np.median(errors.sum(axis=1))
+
+
 @pytest.mark.parametrize("goal", [{"budget": 8000}, {"rtol": 0.03}], ids=str)
-def test_cross_fitting_holds_where_a_scenario_has_few_draws(goal):
-    """There a draw says much of its own scenario, so it must be left out whole."""
+def test_intervals_hold_where_a_scenario_has_a_part_of_a_draw(goal):
+    """There a draw must be left out of its own scenario's prediction."""
     (inner, _), rows = pairwise_model(9), rows_of(1201, 9)
     model = lambda x: np.tanh(inner(x) / 12)  # noqa: E731
     weights = np.random.default_rng(0).uniform(0.2, 1, 1200)
@@ -340,29 +387,13 @@ def test_a_rule_that_few_background_rows_meet_keeps_a_run_from_stopping_early():
 
 def test_cubic_control_terms_have_no_shapley_values():
     weights = np.random.default_rng(0).normal(size=7)
-    sums = correction.power_sums.py_func(weights)
-    game = lambda masks: np.array([correction.cubic.py_func(weights, sums, mask)[1] for mask in masks])  # noqa: E731
+
+    def game(masks):
+        signs = masks - 0.5
+        return cubics.cubic.py_func(signs @ weights, signs @ weights**2, weights.sum(), weights @ weights, 0.3)
+
     assert np.abs(game(np.tri(7, dtype=bool))).max() > 0.01
     np.testing.assert_allclose(brute_force(game, 7), 0, atol=1e-14)
-
-
-def test_residuals_with_a_draw_left_out_equal_those_of_a_refit():
-    m, p, penalty, draw = 40, 9, 0.3, slice(11, 15)
-    data = np.random.default_rng(0).normal(size=(m, p + 1))
-    columns = np.zeros((p + 1, 128), np.float32)
-    columns[:, :m], columns[:p, m : m + p] = data.T, np.sqrt(penalty) * np.eye(p)
-    ridge = crossfit._Ridge(columns, np.zeros((4, 128), np.float32), np.zeros((4, 4)), *np.zeros((4, m)))
-
-    @njit
-    def leave_out(ridge):
-        crossfit._orthonormalise(ridge.columns, m, p)
-        crossfit._set_hat(m, p, 4, ridge)
-        crossfit._leave_draw_out(11, 4, p, 1.0, ridge)
-
-    leave_out(ridge)
-    rest = np.delete(data, draw, axis=0)
-    refit = Ridge(alpha=penalty, fit_intercept=False).fit(rest[:, :p], rest[:, p])
-    np.testing.assert_allclose(ridge.residuals[draw], data[draw, p] - refit.predict(data[draw, :p]), atol=1e-5)
 
 
 def test_bins_predict_the_effects_of_category_codes(monkeypatch):
@@ -374,5 +405,5 @@ def test_bins_predict_the_effects_of_category_codes(monkeypatch):
         return np.square(shapband.explain(model, rows[:5], rows[5:], budget=12000).standard_error).sum()
 
     with_bins = variance()
-    monkeypatch.setattr("shapband.estimators.permutation.control._BIN_PRIOR", 0.0)
+    monkeypatch.setattr("shapband.estimators.permutation.control._BIN_PRIOR", 1e-12)
     assert 2 * with_bins < variance()

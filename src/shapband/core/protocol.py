@@ -200,11 +200,14 @@ class BlockRun(Protocol):
 
 
 @runtime_checkable
-class Refining(Protocol):
-    """A run that can improve its estimate by arithmetic too costly to do at every interim check."""
+class Pairing(Protocol):
+    """A run on a table that evaluates coalitions with their complements, in rounds that may end anywhere."""
 
-    def refine(self, rows: Ints, rehearsing: bool = False) -> None:
-        """It may decline where that would not pay, unless `rehearsing` to load its code."""
+    def expect(self, needed: Floats) -> None:
+        """Size the next round: each row seems to need so many evaluations in all, which is infinite without a goal."""
+
+    def parted(self, row: int) -> tuple[Ints, Floats]:
+        """How many pairs each scenario has had, and for each output the largest of their jumps, as in `RuleSearch`."""
 
 
 @runtime_checkable

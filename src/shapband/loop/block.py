@@ -15,7 +15,7 @@ from shapband.adapters.outputs import Outputs
 from shapband.core.goals import Interim, StoppingDecision
 from shapband.core.intervals import allow_for_selection
 from shapband.core.outcome import Outcome
-from shapband.core.protocol import Block, BlockRun, Checking, Computing, Estimate, Game, Refining, Round
+from shapband.core.protocol import Block, BlockRun, Checking, Computing, Estimate, Game, Pairing, Round
 from shapband.estimators.coalitions import CoalitionEstimator
 from shapband.estimators.exact import Exact
 from shapband.loop.clock import Clock
@@ -38,7 +38,7 @@ class Schedule:
         """At the last check: about how many times the evaluations the goal would take."""
         self.needed = np.zeros(n_rows)
         """The same as a number of evaluations; zero before the first check."""
-        self.refined_at, self.next_check = np.zeros((2, n_rows))
+        self.next_check = np.zeros(n_rows)
 
     def note(self, rows: Ints, spent: Ints, shortfall: Floats, may_skip: bool) -> None:
         """No check is due while intervals that narrowed in step with the evaluations would still be twice too wide."""
@@ -51,11 +51,6 @@ class Schedule:
         """For a run that can size its rounds freely: most of the way to the goal, since early shortfalls run high."""
         wanted = np.maximum(0.9 * self.needed - spent, spent / 8)
         return np.where(self.needed > 0, np.minimum(wanted, 2.0**60), 2.0**60).astype(np.intp)
-
-    def worth_refining(self, spent: Ints, last_chance: Masks) -> Masks:
-        """Where that may settle the goal, and now and then to learn how much it gives."""
-        near = last_chance | (self.needed < 1.7 * spent)
-        return spent > np.where(near, 1, 4) * self.refined_at
 
 
 Steps = Generator[Batch, Floats, None]
@@ -103,6 +98,8 @@ class BlockLoop:
         self.floor = np.zeros(n_rows)
         """The share of each row's largest variance that comes from the scenarios being a sample."""
         self.doubtful: Masks | None = None
+        self.checking = 0.0
+        """The seconds that the round's estimate took."""
         self.outcome = self._blank(len(outputs.names) if outputs else 1)
         self.noise_check: NoiseCheck | None = None
         """While it is not known whether the game is noisy."""
@@ -149,6 +146,8 @@ class BlockLoop:
 
     def _begin(self) -> None:
         self.run, self.sampled[:] = self.plan.estimator.begin(self.block), 0
+        if isinstance(self.run, Pairing):  # its first round is only a pilot
+            self.schedule.next_check[:] = self.evaluator.spent + 2 * self.allowance.least
         draws_scenarios = not isinstance(self.plan.estimator, CoalitionEstimator | Exact)
         if draws_scenarios and len(self.block.scenarios.weights) > 1 and self.block.n_players > 1:
             self.rule_search = RuleSearch(self.block)
@@ -162,6 +161,8 @@ class BlockLoop:
             limits = np.where(self.open & (before // _MOST_RECALLS < self.allowance.cap), self._left, 0)
             if isinstance(self.run, Computing):
                 limits = np.minimum(limits, self.schedule.next_round(evaluator.spent))
+            elif isinstance(self.run, Pairing):
+                self.run.expect(self._needed)
             rationed = self.clock.ration(limits, least)
             active = yield from self._round(rationed)
             self.stale |= active
@@ -170,15 +171,24 @@ class BlockLoop:
                 rows = np.flatnonzero(self.open & (self.sampled >= least) & (self.noise_check.n_repeated == 0))
                 yield from self._check_noise(rows, np.minimum(self._left[rows], self._first_repeats))
             due = self.open & (~active | (bool(self.goal) & (evaluator.spent >= self.schedule.next_check)))
-            self._refine(np.flatnonzero(due & self.schedule.worth_refining(evaluator.spent, ~active)))
+            # Under a deadline a costly estimate is kept up to date, since no time is left for it at the end.
+            due |= self.open & (self.clock.running and isinstance(self.run, Pairing))
+            self.checking = 0.0
             yield from self._check(np.flatnonzero(due & self.stale))
             self._stop(np.flatnonzero(self.open & ~active & (rationed < limits)), "deadline")
             idle = self.open & ~active
-            self.clock.note_round(int((evaluator.asked - before).sum()), time.perf_counter() - began)
+            self.clock.note_round(int((evaluator.asked - before).sum()), time.perf_counter() - began, self.checking)
             if len(rows := np.flatnonzero(self.open & self._enumeration_pays(idle))):
                 yield from self._enumerate(rows)
                 idle[rows] = False
             self._stop(np.flatnonzero(self.open & idle), "budget")
+
+    @property
+    def _needed(self) -> Floats:
+        """A noisy game's repeats come between rounds, so its rounds stay short even without a goal."""
+        if self.goal:
+            return self.schedule.needed
+        return self.evaluator.spent.astype(float) * (1.4 if self.repeats else np.inf)
 
     @property
     def _first_repeats(self) -> int:
@@ -202,16 +212,13 @@ class BlockLoop:
             active |= yield from self._play(self.repeats.round(spent, limits * (~active & (self.sampled > 0)), ~active))
         return active
 
-    def _refine(self, rows: Ints) -> None:
-        if len(rows) and isinstance(self.run, Refining) and self.clock.has_slack:
-            self.run.refine(rows)
-            self.schedule.refined_at[rows], self.stale[rows] = self.evaluator.spent[rows], True
-
     def _check(self, rows: Ints) -> Steps:
         """Stop the rows that are exact, or that meet their goal and still do after the checks that guard it."""
         if not len(rows):
             return
+        began = time.perf_counter()
         interim = self._update(self.run, rows)
+        self.checking = time.perf_counter() - began
         yield from self._claim(rows[interim.exact], "exact")
         if not self.goal:
             return
@@ -221,7 +228,7 @@ class BlockLoop:
         before, limits = self.evaluator.asked.copy(), self._left if self.clock.has_slack else 0 * self._left
         checked = np.ones(len(met), bool)
         if self.rule_search and not self.rule_search.done[met].all():
-            yield from self._play(self.rule_search.round(met[~self.rule_search.done[met]], limits))
+            yield from self._play(self.rule_search.round(self.run, met[~self.rule_search.done[met]], limits))
             checked &= self.rule_search.done[met]
         if isinstance(self.run, Checking):
             yield from self._play(

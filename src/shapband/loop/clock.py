@@ -18,7 +18,7 @@ class Clock:
         self.end = math.inf if deadline is None else time.perf_counter() + (1 - _RESERVE) * deadline
         self.pace = pace
         """Seconds per evaluation in the last model call."""
-        self.last_round: tuple[int, float] | None = None
+        self.last_round: tuple[int, float, float] | None = None
         self.quickest_round = math.inf
         self.block_began = time.perf_counter()
 
@@ -52,8 +52,9 @@ class Clock:
         # A small call is mostly overhead, so the best pace seen counts, and fades if later calls are slower.
         self.pace = min(max(seconds, 1e-9) / evaluations, math.inf if self.pace is None else 1.5 * self.pace)
 
-    def note_round(self, evaluations: int, seconds: float) -> None:
-        self.last_round, self.quickest_round = (evaluations, seconds), min(self.quickest_round, seconds)
+    def note_round(self, evaluations: int, seconds: float, checking: float = 0.0) -> None:
+        """`checking` is the part of `seconds` that went on the estimate, and that a shorter round would take too."""
+        self.last_round, self.quickest_round = (evaluations, seconds, checking), min(self.quickest_round, seconds)
 
     def start_block(self) -> None:
         self.last_round, self.quickest_round = None, math.inf
@@ -66,7 +67,7 @@ class Clock:
         if self.last_round is None:  # be sure of a first estimate, however rough
             fits = self.left / 4 / (self.pace or math.inf) / len(limits)
             return np.minimum(limits, np.maximum(least, int(min(fits, 2**60))))
-        evaluations, seconds = self.last_round
-        left, overhead = self.left, min(self.quickest_round, seconds) / 2
+        evaluations, seconds, checking = self.last_round
+        left, overhead = self.left, max(min(self.quickest_round, seconds) / 2, min(checking, 0.99 * seconds))
         fits = evaluations * (left / seconds if left >= seconds else max(left - overhead, 0) / (seconds - overhead))
         return np.minimum(limits, int(0.9 * fits / max(int(np.count_nonzero(limits)), 1)))

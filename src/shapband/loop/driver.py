@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shapband.core.outcome import Outcome
-from shapband.core.protocol import Computation, Game, Refining
+from shapband.core.protocol import Computation, Game
 from shapband.loop.block import BlockLoop
 from shapband.loop.clock import Clock
 from shapband.loop.evaluator import Batch
@@ -163,11 +163,8 @@ def warm_up(game: Game, plan: Plan, noise: np.random.Generator, evaluations: int
     game.describe(0, 0, game.differs(first, first)[0])  # builds a hybrid row
     unbounded = replace(plan.options, budget=None, budget_fraction=None, deadline=None, rtol=1e-9, noisy=False)
     plan = replace(plan, options=replace(unbounded, default_cap=evaluations))
-    loop = None
     with suppress(ValueError, StopIteration):  # an enumeration past the limits is refused when a row needs it
-        steps = (loop := BlockLoop(game, plan, Clock(None))).steps()
+        steps = BlockLoop(game, plan, Clock(None)).steps()
         batch, asked = next(steps), 0
         while (asked := asked + len(batch[0])) < 2**15:
             batch = steps.send(noise.random((len(batch[0]), 1)))
-    if isinstance(run := getattr(loop, "run", None), Refining):
-        run.refine(first, rehearsing=True)

@@ -14,6 +14,8 @@ _REPEATS_IF_CONTINUOUS = 2
 """Noise in a continuous payoff shows at the first repeat."""
 REPEATS_IF_CONSTANT = 64
 """Where no payoff has differed, none is surprising, and only many repeats can show an occasional failure."""
+_MOST_FITTED = 256
+"""Players. Up to this many, a surprise is what an additive fit leaves."""
 _MOST_CANDIDATES, _LEAST_CANDIDATES = 4096, 32
 """Evaluations kept to choose from: for the whole block, and for each row."""
 
@@ -83,14 +85,14 @@ class NoiseCheck:
 
         The most surprising one gets a second turn, since a rare outcome may well come up twice.
         """
-        surprises = payoffs - np.median(payoffs, axis=1, keepdims=True)
-        if self.is_plain_game and payoffs.shape[1] > 2 * self.n_players:
+        surprises = payoffs - np.partition(payoffs, middle := payoffs.shape[1] // 2, axis=1)[:, middle, None]
+        if self.is_plain_game and 2 * self.n_players < payoffs.shape[1] and self.n_players <= _MOST_FITTED:
             design = np.c_[unpack(coalitions[0], self.n_players), np.ones(payoffs.shape[1])]
             surprises -= design @ np.linalg.lstsq(design, surprises[0])[0]
         spread = np.ptp(payoffs, axis=1, keepdims=True)
         size = (np.abs(surprises) / np.where(spread > 0, spread, 1)).max(axis=2)
         # Rounded, so that the last digits of a payoff do not decide what an archive is asked for.
-        ranked = np.argsort(-size.round(4), axis=1, kind="stable")
+        ranked = np.argsort((-1e4 * size).round().astype(np.int16), axis=1, kind="stable")
         first, second, third, fourth, fifth = (ranked[:, rank % ranked.shape[1]] for rank in range(5))
         full, empty = np.zeros_like(first), np.ones_like(first)
         return np.column_stack([first, full, second, empty, first, third, fourth, fifth])

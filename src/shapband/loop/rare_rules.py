@@ -12,8 +12,8 @@ keeps the run going until the ordinary draws have met it often enough to measure
 
 import numpy as np
 
-from shapband.core.protocol import Block, BlockRun, CountingDraws, Estimate, Request, Round, Scenarios
-from shapband.support.arrays import Bits, Floats, Ints, n_words, pack, scramble
+from shapband.core.protocol import Block, BlockRun, CountingDraws, Estimate, Pairing, Request, Round, Scenarios
+from shapband.support.arrays import Bits, Floats, Ints, pack, scramble
 
 _SWEPT_IN_FULL = 128
 """Up to this many background rows, every two players are parted in every row. More rows share the same effort."""
@@ -29,11 +29,17 @@ class RuleSearch:
         self.jumps = np.zeros(block.full.shape)
         """(rows, outputs)."""
 
-    def round(self, rows: Ints, limits: Ints) -> Round:
-        """Search those of `rows` whose limits cover a whole search."""
+    def round(self, run: BlockRun, rows: Ints, limits: Ints) -> Round:
+        """Search those of `rows` whose limits cover a whole search. The run's own pairs may do for a part of it."""
         block = self.block
-        scenarios, coalitions = _design(block.scenarios, block.n_players)
-        owners, at = np.repeat(rows, len(scenarios)), np.tile(np.arange(len(scenarios)), len(rows))
+        scenarios, coalitions, enough = _design(block.scenarios, block.n_players)
+        wanted = np.ones((len(rows), len(scenarios)), bool)
+        if isinstance(run, Pairing):
+            for place, row in enumerate(rows.tolist()):
+                n_pairs, self.jumps[row] = run.parted(row)
+                wanted[place] = n_pairs[scenarios] < enough
+        places, at = np.nonzero(wanted)
+        owners = rows[places]
         live = block.differs(owners, scenarios[at])
         inside, outside = live & coalitions[at], live & ~coalitions[at]
         kept = np.asarray(inside.any(axis=1) & outside.any(axis=1))
@@ -45,7 +51,9 @@ class RuleSearch:
             payoffs = yield Request(owners.repeat(2), scenarios.repeat(2), sides)
             jumps = payoffs[::2] + payoffs[1::2] - block.full[owners] - block.starts[owners, scenarios]
             firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-            self.jumps[owners[firsts]] = np.maximum.reduceat(np.abs(jumps), firsts)
+            self.jumps[owners[firsts]] = np.maximum(
+                self.jumps[owners[firsts]], np.maximum.reduceat(np.abs(jumps), firsts)
+            )
         self.done[rows] = affordable[rows]
 
     def widen(self, run: BlockRun, estimate: Estimate, rows: Ints, evaluations: Ints) -> Estimate:
@@ -60,13 +68,15 @@ class RuleSearch:
         return estimate.plus((estimate.variance > 0) * (self.jumps[rows, None] / n_draws) ** 2)
 
 
-def _design(scenarios: Scenarios, n_players: int) -> tuple[Ints, Bits]:
-    """The background rows to search, and for each the smaller side of a pair of coalitions. All rows share them."""
+def _design(scenarios: Scenarios, n_players: int) -> tuple[Ints, Bits, Floats]:
+    """The background rows to search, which all rows share; for each, one side of a pair of coalitions; and how many
+    random pairs there would do as well. Two of those part any two players more surely than one pair of the sweep."""
     if "rule search" not in scenarios.memo:
         swept, halves = _sweep(len(scenarios.weights), n_players)
         unusual, players = _unusual(scenarios, max(len(swept), 2**21 // n_players))
         singles = pack(players[:, None] == np.arange(n_players))
-        scenarios.memo["rule search"] = np.concatenate([swept, unusual]), np.concatenate([halves, singles])
+        enough = np.concatenate([2 * np.bincount(swept)[swept], np.full(len(unusual), np.inf)])
+        scenarios.memo["rule search"] = np.concatenate([swept, unusual]), np.concatenate([halves, singles]), enough
     return scenarios.memo["rule search"]
 
 
@@ -76,10 +86,10 @@ def _sweep(n_scenarios: int, n_players: int) -> tuple[Ints, Bits]:
     n_digits = (n_players - 1).bit_length()
     digits, turns = np.divmod(np.arange(n_digits * min(n_scenarios, _SWEPT_IN_FULL)), n_scenarios)
     order = np.argsort(scramble(np.arange(n_scenarios, dtype=np.uint64)))[: len(turns)]
-    halves = np.empty((len(turns), n_words(n_players)), np.uint64)
-    for turn, scenario in enumerate(order.tolist()):
-        numbers, own = np.random.default_rng(scenario).permutation(n_players), slice(turn, None, n_scenarios)
-        halves[own] = pack(numbers >> digits[own, None] & 1 == 1)
+    numbers = np.random.default_rng(0).permuted(np.tile(np.arange(n_players, dtype=np.int32), (len(order), 1)), axis=1)
+    halves = np.concatenate(
+        [pack(numbers[turns[digits == digit]] >> digit & 1 == 1) for digit in range(digits[-1] + 1)]
+    )
     return order[turns], halves
 
 
@@ -90,14 +100,16 @@ def _unusual(scenarios: Scenarios, most: int) -> tuple[Ints, Ints]:
     """
     if scenarios.levels is None:
         return np.zeros(0, np.intp), np.zeros(0, np.intp)
-    found: list[Floats] = []
-    for player, column in enumerate(scenarios.levels.T):
-        values, holders, which = np.unique(column, return_index=True, return_inverse=True)
-        shares = np.bincount(which, scenarios.weights)
-        wanted = (shares < _RARE) & (len(values) <= _MOST_VALUES)
-        # A missing value lies below all numbers, so the lowest number may be the second value.
-        wanted[[0, min(1, len(values) - 1), -1]] = len(values) > 1
-        found.append(np.column_stack([shares, holders, np.full(len(values), player)])[wanted])
-    shares, holders, players = np.concatenate(found).T
-    rarest = np.argsort(shares, kind="stable")[:most]
-    return holders[rarest].astype(np.intp), players[rarest].astype(np.intp)
+    # A run of equal levels in a sorted column is one value.
+    order = scenarios.levels.T.argsort(axis=1)
+    levels, is_first = np.take_along_axis(scenarios.levels.T, order, axis=1), np.ones(order.shape, bool)
+    is_first[:, 1:] = levels[:, 1:] != levels[:, :-1]
+    firsts = np.flatnonzero(is_first)
+    players, shares = firsts // order.shape[1], np.add.reduceat(scenarios.weights[order].ravel(), firsts)
+    counts = np.bincount(players)
+    ranks, n_values = np.arange(len(firsts)) - (counts.cumsum() - counts)[players], counts[players]
+    # A missing value lies below all numbers, so the lowest number may be the second value.
+    is_extreme = (ranks < 2) | (ranks == n_values - 1)
+    wanted = np.flatnonzero((n_values > 1) & (is_extreme | ((shares < _RARE) & (n_values <= _MOST_VALUES))))
+    rarest = wanted[np.argsort(shares[wanted].round(12), kind="stable")[:most]]
+    return np.minimum.reduceat(order.ravel(), firsts)[rarest], players[rarest]

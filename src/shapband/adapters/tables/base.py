@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from shapband.support.arrays import Bits, Floats, Ints, Masks, scramble, unpack
+from shapband.support.arrays import Bits, Floats, Ints, Masks, pack, scramble, unpack
 from shapband.support.checks import is_a
 
 Mixer = Callable[[Ints, Ints, Bits], Any]
 """Rows, background rows and the columns to take from the former, to hybrid rows in the native container."""
 
+_MOST_COMPARED = 2**16
+"""Cells at a time."""
 _NAN = np.array(np.nan).view(np.uint64)
 
 
@@ -84,9 +86,11 @@ class Table(ABC):
 
     def differs(self, background: Any, rows: Ints, scenarios: Ints) -> Bits:
         """The columns in which each row is not identical to its background row."""
-        from shapband.adapters.tables.kernels import compare
-
-        return compare(self.cells.codes, background.cells.codes, rows, scenarios)
+        own, theirs, step = self.cells.codes, background.cells.codes, 1 + _MOST_COMPARED // self.n_columns
+        if len(rows) <= step:
+            return pack(own.take(rows, axis=0) != theirs.take(scenarios, axis=0))
+        parts = (slice(start, start + step) for start in range(0, len(rows), step))
+        return np.concatenate([self.differs(background, rows[part], scenarios[part]) for part in parts])
 
     def digests(self, strict: bool = True) -> Bits:
         """A hash of each row. Unless strict, None, NaN, NA and NaT are one value: Dask and Spark swap them."""

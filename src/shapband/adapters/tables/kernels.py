@@ -5,25 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shapband.support.arrays import Bits, Ints
-from shapband.support.compiling import compiled
+from shapband.support.compiling import compiled, vectorised
 
 _ONE = np.uint64(1)
 
 
-@compiled()
-def compare(own: Bits, theirs: Bits, rows: Ints, scenarios: Ints) -> Bits:
-    n_columns = own.shape[1]
-    out = np.empty((len(rows), (n_columns + 63) // 64), np.uint64)
-    for i in range(len(rows)):
-        for w in range(out.shape[1]):
-            word, a, b = np.uint64(0), own[rows[i], 64 * w :], theirs[scenarios[i], 64 * w :]
-            for j in range(min(64, len(a))):
-                word |= np.uint64(a[j] != b[j]) << np.uint64(j)
-            out[i, w] = word
-    return out
-
-
-@compiled()
+@vectorised
 def blend(own: np.ndarray, theirs: np.ndarray, rows: Ints, scenarios: Ints, present: Bits, out: np.ndarray) -> None:
     n_columns = np.uint64(own.shape[1])
     for i in range(len(rows)):
@@ -31,7 +18,7 @@ def blend(own: np.ndarray, theirs: np.ndarray, rows: Ints, scenarios: Ints, pres
         for w in range(present.shape[1]):
             word, start = present[i, w], np.uint64(64 * w)
             # Unsigned indices and a choice made by masking let this loop be vectorised.
-            for j in range(min(np.uint64(64), n_columns - start)):
+            for j in range(n_columns - start if w + 1 == present.shape[1] else np.uint64(64)):
                 a, b = own[row, start + j], theirs[scenario, start + j]
                 out[i, start + j] = b ^ ((a ^ b) & (np.uint64(0) - ((word >> j) & _ONE)))
 

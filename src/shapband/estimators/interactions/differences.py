@@ -18,8 +18,8 @@ from typing import ClassVar
 import numpy as np
 
 from shapband.core.estimand import Estimand, PairTerms
-from shapband.core.protocol import Block, BlockRun, Estimate, Estimator, Refining, Round
-from shapband.estimators.interactions.rows import RowRound, side_by_side
+from shapband.core.protocol import Block, BlockRun, Estimate, Estimator, Round
+from shapband.estimators.rows import RowRound, side_by_side
 from shapband.estimators.strata import chunks
 from shapband.estimators.variance import FACTOR_ROWS, ErrorTerms, rare_event_variance
 from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack
@@ -99,10 +99,6 @@ class _Run:
 
     def tries_at(self, rows: Ints, jumps: Floats) -> Floats:
         return np.array([np.r_[[np.nan] * self.n_players, self.rows[row].counts[:, 0].clip(1)] for row in rows])
-
-    def refine(self, rows: Ints, rehearsing: bool = False) -> None:
-        if isinstance(self.of_values, Refining):
-            self.of_values.refine(rows, rehearsing)
 
 
 class _RowDraws:

@@ -4,13 +4,17 @@ A table's game is a weighted mean of one game v_b for each scenario (background 
 *draw* picks one scenario and estimates its phi_b without bias. In a scenario, a player is *active* if the row and the
 background row differ in it, and the *total* T_b = v_b(everyone) - v_b(nobody) is known. In the order of reading:
 
-sampling    the importance sampler of scenarios, and walks along random orderings
-moments     the weighted mean of the draws, and its variance
-control     a control variate: a running prediction of phi_b, which a draw only has to correct
-correction  a draw's value, from a walk or from paired coalitions
-pairs       which paired coalitions are evaluated
-crossfit    a better control variate for the pairs, fitted afterwards
-run         what each round does
+sampling    walks along random orderings, in scenarios drawn at random
+guards      the mean of the draws, and what is added to its variance
+walk_run    the rounds of a run that only walks
+design      a fixed design of paired coalitions, which gives more than a walk for the same evaluations
+allocation  how the pairs are shared among the scenarios
+control     a control variate: a prediction of phi_b, which a draw only has to correct
+cubics      control terms that remove noise from the pairs
+correction  a draw's estimate, from its pairs
+survey      the row's estimate, from its draws
+sweep       the order in which pairs are evaluated
+pair_run    the rounds of a run on a table
 """
 
 from dataclasses import dataclass
@@ -18,13 +22,8 @@ from numbers import Real
 from typing import ClassVar
 
 from shapband.core.protocol import Block, BlockRun, Estimator
-from shapband.estimators.permutation.sampling import (
-    FEW_SCENARIOS,
-    MAX_ROUND_EVALUATIONS,
-    MAX_STORED_PAIRS,
-    PILOT_DRAWS,
-    least_cost,
-)
+from shapband.estimators.permutation.sampling import MAX_ROUND_EVALUATIONS, least_cost
+from shapband.estimators.permutation.walk_run import OrderingRun
 from shapband.support.arrays import Ints, n_words
 
 
@@ -32,8 +31,8 @@ from shapband.support.arrays import Ints, n_words
 class Permutation(Estimator):
     """Average each player's marginal contribution over random orderings.
 
-    On a table, with these defaults, only the first few orderings are walked from end to end. Later ones are cut at one
-    random place, which gives a coalition and its complement, and that pair informs all players at once. Changing any
+    On a table, with these defaults, only the first few orderings are walked from end to end. Later ones are read
+    through coalitions and their complements, and each such pair informs all players at once. Changing any
     setting makes every ordering a walk.
 
     Parameters
@@ -75,14 +74,12 @@ class Permutation(Estimator):
         return least_cost(block, 1 + self.antithetic)
 
     def footprint(self, n_players: int, n_scenarios: int, n_outputs: int) -> int:
-        evaluations = max(MAX_ROUND_EVALUATIONS, 2 * PILOT_DRAWS * n_players)
-        requests = evaluations * (80 + 32 * n_words(n_players) + 24 * n_outputs)
-        # For each player: the moments, the control variate's terms, their copies in an estimate, and scenario effects.
-        per_player = 550 + (n_scenarios if n_scenarios <= FEW_SCENARIOS else 0)
-        return requests + 24 * MAX_STORED_PAIRS + 8 * n_outputs * (per_player * n_players + 6 * n_scenarios)
+        requests = max(MAX_ROUND_EVALUATIONS, 8 * n_players) * (64 + 32 * n_words(n_players) + 24 * n_outputs)
+        return requests + 8 * n_outputs * (256 * n_players + 6 * n_scenarios)
 
     def begin(self, block: Block) -> BlockRun:
-        from shapband.estimators.permutation.run import Run
+        if self == Permutation() and block.levels is not None:
+            from shapband.estimators.permutation.pair_run import TableRun
 
-        may_pair = self == Permutation() and block.levels is not None
-        return Run(block, 1 + self.antithetic, self.allocate, self.truncation, may_pair)
+            return TableRun(block)
+        return OrderingRun(block, 1 + self.antithetic, self.allocate, self.truncation)

@@ -1,12 +1,12 @@
-"""A control variate: a running prediction g_b of each scenario's Shapley values, which a draw only has to correct.
+"""A control variate: a prediction g_b of each scenario's Shapley values, made from the other scenarios' draws.
 
 With x_j the row's standardised level of player j and z_bj the scenario's,
 
-    g_bj = (x_j - z_bj) sum_k beta_jk t_bk  +  gamma_j[bin of z_bj]  +  delta_bj.
+    g_bj = (x_j - z_bj) (alpha_j + sum_k beta_jk t_bk)  +  gamma_j[bin of z_bj].
 
-The *traits* t_b are 1, the standardised total and the scenario's principal components. The bin's term counts only if
-x_j is in another bin. The *scenario effect* delta is kept only where scenarios are few. The coefficients are learned by
-a Kalman filter, which also keeps the exact mean of g over the scenarios.
+The *traits* t_b are mixtures of the scenario's payoff and its principal components. The bin's term counts only if x_j
+is in another bin. Each term in turn is fitted by ridge regression to what the earlier ones leave. A scenario's own part
+in each such step is known, and is taken out of its prediction.
 """
 
 from typing import NamedTuple
@@ -14,317 +14,186 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shapband.core.protocol import Block, Scenarios
-from shapband.estimators.permutation.moments import TINY, inlined, inlined_in_order
-from shapband.estimators.permutation.sampling import FEW_SCENARIOS, PILOT_DRAWS, Draws
-from shapband.support.arrays import Floats, Ints, Masks, aligned_zeros
+from shapband.core.protocol import Scenarios
+from shapband.estimators.permutation.allocation import AssumedLink
+from shapband.support.arrays import Floats, Ints, Singles, scramble
+from shapband.support.compiling import vectorised
 
-Levels = NDArray[np.float32]
-Bins = NDArray[np.uint8]
-
-# Tuned on a network, a support vector machine and a booster. The priors are variances, as shares of what a plain slope
-# leaves unexplained in the pilot.
-_TOTAL_PRIOR, _COMPONENT_PRIOR, _BIN_PRIOR, _EFFECT_PRIOR, _FIRST_NOISE = 0.25, 0.05, 0.06, 0.3, 0.7
-_EFFECT_FLOOR = 0.2
-"""A scenario effect's prior variance follows the squared gap, whose mean is 1, plus this."""
-_N_BINS = 6
-_MAX_FITTED = 512
+# Set on fourteen networks, boosters and kernel machines, none of which is among the benchmarks' real models. The
+# priors are variances, as shares of what a plain slope leaves unexplained.
+_TRAIT_PRIOR, _BIN_PRIOR = 0.03, 0.09
+_GAP_NOISE = 0.5
+"""The share of a player's own error that is taken to grow with its squared gap. It keeps wild levels from ruling."""
+_SLOPE_PENALTY = 0.3
+"""In observations."""
+_PAYOFF_EMPHASIS = 5**0.5
+"""The payoff's scale among the traits, where the first principal component has 1."""
+_N_BINS, _N_PAYOFF_TRAITS = 6, 3
+_MOST_FITTED = 512
 """Scenarios that the principal axes and the bins' edges are taken from. The choice affects only the variance."""
-_MAX_LEVEL = 8
+_MOST_LEVEL = 8
 """In standard deviations, so that one wild value does not rule the slopes."""
+TINY = np.float32(1e-18)
+"""Keeps a divisor above zero. Payoffs are scaled to about 1."""
 
 
-class Covariates(NamedTuple):
-    """What predictions are made from."""
-
-    scenario_weights: Floats  # (scenarios,): w
-    scenario_levels: Levels  # (scenarios, players): z
-    scenario_bins: Bins  # (scenarios, players)
-    components: Floats  # (scenarios, components)
-    row_levels: Levels  # (rows, players): x
-    row_bins: Bins  # (rows, players)
-    gap_scales: Floats  # (rows, players): one over the root mean square of x - z
-    mean_totals: Floats  # (rows, outputs)
-    total_scales: Floats  # (rows, outputs): one over the standard deviation of the totals
-    seen: Masks  # (rows, players): only those who have changed a payoff are predicted
-
-
-class Posterior(NamedTuple):
-    """What has been learned. The leading axes of each are (rows, outputs). Terms are the traits, then the bins."""
-
-    coefficients: Floats  # (..., terms, players): beta, then gamma
-    variances: Floats  # (..., terms, players): of the coefficients
-    regressor_means: Floats  # (..., terms, players): of what each coefficient multiplies, over the scenarios
-    expectation: Floats  # (..., players): sum_c w_c g_c
-    effects: Floats  # (..., scenarios or 1, players): delta
-    effect_priors: Floats  # (..., players): the prior variance of delta, over the noise
-    effect_precisions: Floats  # (..., scenarios or 1): the sum of 1 / noise over the scenario's draws
-    noise: Floats  # (...): the variance of a draw's f about phi_b, for an average player
-
-
-class Workspace(NamedTuple):
-    """One thread's arrays for the draw at hand. All but the first are (players,)."""
-
-    traits: Floats
-    bin_terms: NDArray[np.uint64]  # where the scenario's bin is among the terms
-    predicted: Floats  # 1 for players who are active and seen, else 0
-    other_bin: Floats  # the same, but 0 where the row is in the scenario's bin
-    gaps: Floats  # x - z, scaled
-    distances: Floats  # |x - z|
-    prediction: Floats  # g
-    variance: Floats  # of g
-    effect_variance: Floats  # the part of it that is delta's
-    residual: Floats  # f - g
-    precision: Floats  # one over the residual's variance
-    drift: Floats  # how the expectation moves with the residual times its precision
-
-
-@inlined
-def load_scenario(covariates: Covariates, row: int, scenario: int, active: Masks, work: Workspace) -> None:
-    """Fill in the regressors that all outputs share."""
-    bins, levels = covariates.scenario_bins[scenario], covariates.scenario_levels[scenario]
-    for j in range(len(active)):
-        work.predicted[j] = active[j] & covariates.seen[row, j]
-        work.bin_terms[j] = len(work.traits) + bins[j]
-        work.other_bin[j] = work.predicted[j] * (bins[j] != covariates.row_bins[row, j])
-    for j in range(len(active)):
-        gap = (np.float64(covariates.row_levels[row, j]) - levels[j]) * work.predicted[j]
-        work.gaps[j] = gap * covariates.gap_scales[row, j]
-        work.distances[j] = abs(gap)
-    for k in range(covariates.components.shape[1]):
-        work.traits[2 + k] = covariates.components[scenario, k]
-
-
-@inlined
-def predict(covariates: Covariates, posterior: Posterior, row: int, output: int, total: float, work: Workspace) -> None:
-    """g without the scenario effect, and its variance if the coefficients are independent."""
-    coefficients, variances = posterior.coefficients[row, output], posterior.variances[row, output]
-    traits, gaps, prediction, variance = work.traits, work.gaps, work.prediction, work.variance
-    traits[0] = 1.0
-    traits[1] = (total - covariates.mean_totals[row, output]) * covariates.total_scales[row, output]
-    for j in range(len(gaps)):
-        prediction[j] = variance[j] = 0.0
-    for k in range(0, len(traits), 2):  # two at a time, which halves the stores
-        first, second = traits[k], traits[k + 1]
-        for j in range(len(gaps)):
-            prediction[j] += coefficients[k, j] * first + coefficients[k + 1, j] * second
-            variance[j] += variances[k, j] * (first * first) + variances[k + 1, j] * (second * second)
-    for j in range(len(gaps)):
-        prediction[j] = prediction[j] * gaps[j] + coefficients[work.bin_terms[j], j] * work.other_bin[j]
-        variance[j] = variance[j] * gaps[j] * gaps[j] + variances[work.bin_terms[j], j] * work.other_bin[j]
-
-
-@inlined
-def effect_prior(player_prior: float, gap: float) -> float:
-    """The prior variance of a scenario effect, over the noise."""
-    return player_prior * (gap * gap + _EFFECT_FLOOR)
-
-
-@inlined
-def add_scenario_effect(posterior: Posterior, row: int, output: int, scenario: int, work: Workspace) -> None:
-    """Add delta to g, and its posterior variance 1 / (1 / prior + precision) to g's."""
-    slot = min(scenario, posterior.effects.shape[2] - 1)
-    noise, precision = posterior.noise[row, output], posterior.effect_precisions[row, output, slot]
-    priors, effects = posterior.effect_priors[row, output], posterior.effects[row, output, slot]
-    for j in range(len(priors)):
-        prior = noise * effect_prior(priors[j], work.gaps[j]) * work.predicted[j]
-        work.effect_variance[j] = prior / (1 + prior * precision)
-    for j in range(len(priors)):
-        work.prediction[j] += effects[j]
-        work.variance[j] += work.effect_variance[j]
-
-
-@inlined_in_order
-def update(
-    posterior: Posterior,
-    row: int,
-    output: int,
-    scenario: int,
-    scenario_weights: Floats,
-    noise: float,
-    weights: Floats,
-    work: Workspace,
-) -> None:
-    """One step of a Kalman (1960) filter that ignores covariances, for the players whose weight is not zero.
-
-    For a coefficient of variance P and regressor u, with s = noise + var(g):
-
-        coefficient += P u (f - g) / s,    P -= (P u)^2 / s.
-    """
-    coefficients, variances = posterior.coefficients[row, output], posterior.variances[row, output]
-    means, expectation = posterior.regressor_means[row, output], posterior.expectation[row, output]
-    gaps, residual, precision, drift = work.gaps, work.residual, work.precision, work.drift
-    keeps_effects = posterior.effects.shape[2] == len(scenario_weights)
-    effect_weight = scenario_weights[scenario] * keeps_effects
-    noise = max(noise, TINY)
-    for j in range(len(gaps)):
-        precision[j] = (weights[j] > 0) / (noise + work.variance[j])
-        residual[j] *= precision[j]
-        drift[j] = work.effect_variance[j] * effect_weight
-    for k in range(len(work.traits)):
-        trait = work.traits[k]
-        for j in range(len(gaps)):
-            covariance = variances[k, j] * gaps[j] * trait
-            coefficients[k, j] += covariance * residual[j]
-            variances[k, j] -= covariance * precision[j] * covariance
-            drift[j] += covariance * means[k, j]
-    for j in range(len(gaps)):
-        term = work.bin_terms[j]
-        covariance = variances[term, j] * work.other_bin[j]
-        coefficients[term, j] += covariance * residual[j]
-        variances[term, j] -= covariance * precision[j] * covariance
-        expectation[j] += (drift[j] + covariance * means[term, j]) * residual[j]
-    if keeps_effects:
-        posterior.effect_precisions[row, output, scenario] += 1 / noise
-        for j in range(len(gaps)):
-            posterior.effects[row, output, scenario, j] += work.effect_variance[j] * residual[j]
-
-
-class ControlVariate:
-    """Takes its priors' scale from the pilot. `relative_cost`, (rows,), is a later draw's cost over a walk's."""
-
-    def __init__(self, block: Block, seen: Masks, pilot: Draws, contributions: Floats, relative_cost: Floats) -> None:
-        assert block.levels is not None
-        summary, weights = _summarise(block.scenarios), np.array(block.scenarios.weights)
-        row_levels = _standardise(block.levels, summary.centre, summary.scale)
-        x = row_levels.astype(float)
-        gap_scales = np.maximum(x**2 - 2 * x * summary.mean_levels + summary.mean_squares, 1e-6) ** -0.5
-        total_variance, total_covariance = _total_moments(block, summary)
-        total_scales = np.maximum(total_variance, TINY) ** -0.5
-        self.covariates = Covariates(
-            scenario_weights=weights,
-            scenario_levels=summary.levels,
-            scenario_bins=summary.bins,
-            components=summary.components,
-            row_levels=row_levels,
-            row_bins=_bin(row_levels, summary.bin_edges),
-            gap_scales=gap_scales,
-            mean_totals=block.full - block.empty,
-            total_scales=total_scales,
-            seen=seen,
-        )
-
-        pilot_gaps = (row_levels[pilot.rows] - summary.levels[pilot.scenarios]).astype(float)
-        mean_square, unexplained = _prior_scales(pilot.rows, pilot_gaps, contributions, total_variance)
-        priors = np.array([1, _TOTAL_PRIOR] + [_COMPONENT_PRIOR] * summary.components.shape[1] + [_BIN_PRIOR] * _N_BINS)
-        coefficients, variances, means = aligned_zeros((3, *block.full.shape, len(priors), block.n_players))
-        variances[:] = unexplained[:, :, None] * priors[:, None]
-        variances[:, :, 0] = mean_square
-
-        # Every trait but the first has mean zero, so the mean of (x - z) t is minus the covariance of z and t.
-        means[:, :, 0] = (x - summary.mean_levels)[:, None]
-        means[:, :, 1] = -total_covariance * total_scales[..., None]
-        means[:, :, 2:-_N_BINS] = -summary.component_covariances
-        means[:, :, :-_N_BINS] *= gap_scales[:, None, None]
-        means[:, :, -_N_BINS:] = summary.bin_weights
-
-        n_slots = len(weights) if len(weights) <= FEW_SCENARIOS else 1
-        usual = unexplained.mean(axis=2)
-        self.posterior = Posterior(
-            coefficients=coefficients,
-            variances=variances,
-            regressor_means=means,
-            expectation=np.zeros(unexplained.shape),
-            effects=np.zeros((*usual.shape, n_slots, block.n_players)),
-            effect_priors=_EFFECT_PRIOR * relative_cost[:, None, None] * unexplained / usual[..., None],
-            effect_precisions=np.zeros((*usual.shape, n_slots)),
-            noise=_FIRST_NOISE * usual,
-        )
-
-    def workspace(self) -> Workspace:
-        traits, n_players = np.empty(2 + self.covariates.components.shape[1]), self.covariates.seen.shape[1]
-        return Workspace(
-            traits, np.empty(n_players, np.uint64), *aligned_zeros((len(Workspace._fields) - 2, n_players))
-        )
-
-
-def _prior_scales(rows: Ints, gaps: Floats, contributions: Floats, total_variance: Floats) -> tuple[Floats, Floats]:
-    """The mean square of each player's contributions in the pilot, and of what a slope on the gap leaves of them."""
-    xx, xy, yy = np.zeros((3, len(total_variance), *contributions.shape[1:]))
-    np.add.at(xx, rows, gaps[:, None] ** 2)
-    np.add.at(xy, rows, gaps[:, None] * contributions)
-    np.add.at(yy, rows, contributions**2)
-    mean_square = yy / PILOT_DRAWS
-    unexplained = np.maximum(yy - xy**2 / (xx + 1e-12), 0) / (PILOT_DRAWS - 1)
-    # A few draws say little of any one player, so each goes halfway to the mean over players. They may also have missed
-    # the scenarios that matter, so that mean has a floor.
-    pooled = np.maximum(mean_square.mean(axis=2), 0.1 * total_variance / gaps.shape[1])[..., None]
-    pooled[pooled < 1e-200] = 1
-    pooled_unexplained = np.maximum(unexplained.mean(axis=2, keepdims=True), 0.03 * pooled)
-    return (mean_square + pooled) / 2, (unexplained + pooled_unexplained) / 2
-
-
-class _LevelSummary(NamedTuple):
+class Covariates:
     """What all rows need of the background, worked out once. Means are weighted."""
 
-    centre: Floats  # (players,)
-    scale: Floats  # (players,)
-    levels: Levels  # (scenarios, players): z
-    mean_levels: Floats  # (players,)
-    mean_squares: Floats  # (players,)
-    components: Floats  # (scenarios, components): each has mean 0, and the first has variance 1
-    component_covariances: Floats  # (components, players): with z
-    bin_edges: Levels  # (bins - 1, players): quantiles of z
-    bins: Bins  # (scenarios, players)
-    bin_weights: Floats  # (bins, players)
-
-
-def _summarise(scenarios: Scenarios) -> _LevelSummary:
-    if "level summary" not in scenarios.memo:
+    def __init__(self, scenarios: Scenarios) -> None:
         assert scenarios.levels is not None
-        weights, centre, scale = scenarios.weights, scenarios.levels.mean(axis=0), scenarios.levels.std(axis=0)
-        scale = np.where(scale > 1e-9, scale, 1.0)
-        levels = _standardise(scenarios.levels, centre, scale)
-        fitted = levels[np.linspace(0, len(levels) - 1, min(len(levels), _MAX_FITTED)).astype(np.intp)]
-        components = _principal_components(levels, fitted, weights)
-        edges = np.quantile(fitted, np.arange(1, _N_BINS) / _N_BINS, axis=0, method="lower")
-        bins = _bin(levels, edges)
-        scenarios.memo["level summary"] = _LevelSummary(
-            centre=centre,
-            scale=scale,
-            levels=levels,
-            mean_levels=np.einsum("s,sj->j", weights, levels),
-            mean_squares=np.einsum("s,sj,sj->j", weights, levels, levels),
-            components=components,
-            component_covariances=np.einsum("sk,sj->kj", components * weights[:, None], levels),
-            bin_edges=edges,
-            bins=bins,
-            bin_weights=np.array([np.einsum("s,sj->j", weights, bins == each) for each in range(_N_BINS)]),
-        )
-    return scenarios.memo["level summary"]
+        self.weights = weights = scenarios.weights
+        self.centre, scale = scenarios.levels.mean(axis=0), scenarios.levels.std(axis=0)
+        self.scale = np.where(scale > 1e-9, scale, 1.0)
+        self.levels = levels = self.standardised(scenarios.levels)
+        self.lengths = np.einsum("sj,sj->s", levels, levels)
+        self.mean_levels = np.einsum("s,sj->j", weights, levels).astype(np.float32)
+        self.mean_squares = np.einsum("s,sj,sj->j", weights, levels, levels).astype(np.float32)
+
+        fitted = levels[:: 1 + (len(levels) - 1) // _MOST_FITTED]
+        self.components = _leading_components(levels, fitted, weights, 12 if len(levels) <= 256 else 24)
+        self.component_covariances = (self.components.T * weights) @ levels
+        self.bin_edges = np.sort(fitted, axis=0)[np.arange(1, _N_BINS) * (len(fitted) - 1) // _N_BINS]
+        self.bins = self.binned(levels)
+        self.bin_weights = np.array([np.einsum("s,sj->j", weights, self.bins == each) for each in range(_N_BINS)])
+        self._latest: Predictors | None = None
+
+    @classmethod
+    def of(cls, scenarios: Scenarios) -> "Covariates":
+        if "covariates" not in scenarios.memo:
+            scenarios.memo["covariates"] = cls(scenarios)
+        return scenarios.memo["covariates"]
+
+    def standardised(self, levels: Floats) -> Singles:
+        return np.minimum(np.maximum((levels - self.centre) / self.scale, -_MOST_LEVEL), _MOST_LEVEL).astype(np.float32)
+
+    def binned(self, levels: Singles) -> NDArray[np.int8]:
+        return (levels[..., None, :] > self.bin_edges).sum(axis=-2, dtype=np.int8)
+
+    def predictors(self, starts: Floats) -> "Predictors":
+        """For these payoffs of the empty coalition, (scenarios, outputs). Most rows have the last row's."""
+        latest = self._latest
+        if latest is None or not np.array_equal(latest.starts, starts):
+            latest = self._latest = self._predictors(starts.copy())
+        return latest
+
+    def _predictors(self, starts: Floats) -> "Predictors":
+        deviations = starts - np.einsum("s,so->o", self.weights, starts)
+        deviations /= np.maximum(np.abs(deviations).max(axis=0), 1e-300)
+        fitted = deviations[:: 1 + (len(starts) - 1) // _MOST_FITTED]
+        payoffs = _PAYOFF_EMPHASIS * _leading_components(deviations, fitted, self.weights, _N_PAYOFF_TRAITS)
+        both = np.column_stack([payoffs, self.components])
+        axes = np.linalg.eigh((both.T * self.weights) @ both)[1]
+        covariances = np.vstack([(payoffs.T * self.weights) @ self.levels, self.component_covariances])
+        # Rounded, so that the last digits of a payoff do not decide what an archive is asked for.
+        order = np.lexsort((scramble(np.arange(len(starts), dtype=np.uint64)), deviations[:, -1].round(3)))
+        ranks = np.empty(len(starts))
+        ranks[order] = np.arange(len(starts))
+        traits = np.column_stack([np.ones(len(both)), both @ axes]).astype(np.float32)
+        # The traits have mean zero, so the mean of (x - z) t is minus the covariance of z and t.
+        means = np.vstack([-self.mean_levels, -axes.T @ covariances, self.bin_weights]).astype(np.float32)
+        penalties = np.repeat([0, 1 / _TRAIT_PRIOR, 1 / _BIN_PRIOR], [1, len(axes), _N_BINS]).astype(np.float32)
+        return Predictors(traits, means, penalties, ranks, starts, {})
 
 
-def _principal_components(levels: Levels, fitted: Levels, weights: Floats) -> Floats:
-    _, singular_values, axes = np.linalg.svd(fitted.astype(float), full_matrices=False)
-    # Each component takes time in every draw, and adds little where a scenario is soon known by its own effect.
-    n_components = 12 if len(levels) <= 256 else 24
-    axes = axes[:n_components] * np.sqrt(len(fitted)) / max(singular_values[0], 1.0)
-    axes = np.pad(axes, ((0, len(axes) % 2), (0, 0)))  # `predict` takes two at a time
-    # The last bits of a BLAS result vary with its threads. Rounding and einsum keep them out of the draws.
-    components = np.einsum("sj,kj->sk", levels, axes.round(6), order="C")
-    return components - np.einsum("s,sk->k", weights, components)
+class Predictors(NamedTuple):
+    """What follows from the scenarios and their payoffs. Terms are the traits, and then the bins."""
+
+    traits: Singles  # (scenarios, traits): 1, and then uncorrelated ones of mean 0
+    means: Singles  # (terms, players): as in `Regression`, for x = 0 and before the gaps are scaled
+    penalties: Singles  # (terms,): one over the prior
+    ranks: Floats  # (scenarios,): in the order of the last output
+    starts: Floats  # (scenarios, outputs): the payoffs
+    links: dict[int, AssumedLink]  # of the outputs that `link` has been asked for
+
+    def link(self, output: int) -> AssumedLink:
+        if output not in self.links:
+            self.links[output] = AssumedLink(self.starts[:, output])
+        return self.links[output]
 
 
-def _standardise(levels: Floats, centre: Floats, scale: Floats) -> Levels:
-    return np.clip((levels - centre) / scale, -_MAX_LEVEL, _MAX_LEVEL).astype(np.float32, order="C")
+def _leading_components(table: np.ndarray, fitted: np.ndarray, weights: Floats, count: int) -> Floats:
+    """(rows, at most `count`), on the principal axes of `fitted`. Each has mean 0, and the first has variance 1."""
+    is_wide = fitted.shape[1] > len(fitted)
+    fitted = fitted.astype(float)
+    axes = np.linalg.eigh(fitted @ fitted.T if is_wide else fitted.T @ fitted)[1][:, : -count - 1 : -1]
+    if is_wide:
+        axes = fitted.T @ axes
+        axes /= np.maximum(np.linalg.norm(axes, axis=0), 1e-3 * np.linalg.norm(axes[:, 0]) + 1e-300)
+    components = (table @ axes.astype(table.dtype)).astype(float)
+    components -= weights @ components
+    return components / max(np.sqrt(weights @ np.square(components)).max(), 1e-6)
 
 
-def _bin(levels: Levels, edges: Levels) -> Bins:
-    return sum(((levels > edge).view(np.uint8) for edge in edges), np.zeros(levels.shape, np.uint8))
+class Regression(NamedTuple):
+    """One row's observations, which are the same for every output."""
+
+    shares: Singles  # (observations,): k, how much of a whole draw each rests on
+    weights: Singles  # (observations,): k over the squared spread that its scenario is taken to have
+    scenario_weights: Singles  # (observations,): w, or 0 for an observation that only teaches
+    gaps: Singles  # (players, observations): x - z, scaled to a mean square of 1
+    traits: Singles  # (traits, observations)
+    bins: Singles  # (players, observations): z's, or negative where it is x's too
+    means: Singles  # (terms, players): of what each coefficient multiplies, over all the scenarios
+    penalties: Singles  # (terms,)
 
 
-def _total_moments(block: Block, summary: _LevelSummary) -> tuple[Floats, Floats]:
-    """The variance of the totals, (rows, outputs), and their covariance with z, (rows, outputs, players)."""
-    memo, n_rows = block.scenarios.memo, len(block.seeds)
-    n_distinct = n_rows if block.starts.strides[0] else 1  # a broadcast view holds one row's worth of payoffs
-    variances, covariances = [], []
-    for row in range(n_distinct):
-        deviations = block.empty[row] - block.starts[row]
-        known = memo.get("total moments")  # blocks mostly share them too
-        if known is None or not np.array_equal(known[0], deviations):
-            weighted = deviations * block.scenarios.weights[:, None]
-            variance = np.einsum("so,so->o", weighted, deviations)
-            known = memo["total moments"] = deviations, variance, np.einsum("so,sj->oj", weighted, summary.levels)
-        variances.append(known[1])
-        covariances.append(known[2])
-    return np.repeat(variances, n_rows // n_distinct, axis=0), np.repeat(covariances, n_rows // n_distinct, axis=0)
+class Fitted(NamedTuple):
+    """One output's control variate."""
+
+    predicted: Singles  # (players, observations): g, without the observation's own part in the fit
+    unexplained: Singles  # (players,): about the variance of phi_b - g_b
+    mean: Floats  # (players,): of that g, over all the scenarios
+
+
+@vectorised
+def fit(regression: Regression, seen: Ints, observed: Singles, fitted: Fitted, room: Singles) -> None:
+    """Fit the players who have been `seen` anew. `room` is (4, observations).
+
+    An observation from the share k of a draw has its player's own error, and (1 / k - 1) times the mean player's. The
+    errors of the earlier fit show both, which sets each player's noise against its priors.
+    """
+    shares, weights, gaps, predicted = regression.shares, regression.weights, regression.gaps, fitted.predicted
+    summed = summed_squares = pooled = TINY
+    for at in range(len(shares)):
+        summed += shares[at]
+        summed_squares += shares[at] * shares[at]
+    for j in seen:
+        squares = np.float32(0)
+        for at in range(len(shares)):
+            error = observed[j, at] - predicted[j, at]
+            squares += shares[at] * weights[at] * error * error
+        fitted.unexplained[j] = squares
+        pooled += squares / (summed * np.float32(len(seen)))
+
+    for j in seen:
+        excess = (fitted.unexplained[j] - pooled * (summed - summed_squares)) / summed_squares
+        fitted.unexplained[j] = excess * (excess > 0) + 0.1 * pooled
+        own = fitted.unexplained[j]
+        noise = summed_squares / summed + (1 - 0.9 * summed_squares / summed) * pooled / own
+        mean, own_share = 0.0, np.float32(_GAP_NOISE * summed_squares / (summed * noise) + 0.1)
+        for at in range(len(shares)):
+            room[0, at], room[1, at] = observed[j, at], 0  # the residual, and the observation's own part
+            room[3, at] = weights[at] / (np.float32(1) - own_share + own_share * gaps[j, at] * gaps[j, at])
+        for term in range(len(regression.penalties)):
+            precision, summed_products = np.float32(_SLOPE_PENALTY + noise * regression.penalties[term]), np.float32(0)
+            is_trait = term < len(regression.traits)
+            trait, own_bin = term * is_trait, np.float32(term - len(regression.traits))
+            for at in range(len(shares)):
+                by_trait, by_bin = (
+                    gaps[j, at] * regression.traits[trait, at],
+                    np.float32(regression.bins[j, at] == own_bin),
+                )
+                regressor = room[2, at] = by_trait if is_trait else by_bin
+                precision += room[3, at] * regressor * regressor
+                summed_products += room[3, at] * regressor * room[0, at]
+            coefficient = summed_products / precision
+            mean += coefficient * regression.means[term, j]
+            for at in range(len(shares)):
+                own_precision = room[3, at] * room[2, at] * room[2, at]
+                room[0, at] -= coefficient * room[2, at]
+                room[1, at] += room[0, at] * own_precision / (precision - own_precision)
+        for at in range(len(shares)):
+            predicted[j, at] = observed[j, at] - room[0, at] - room[1, at]
+            mean -= regression.scenario_weights[at] * room[1, at]
+        fitted.mean[j] = mean

@@ -14,14 +14,10 @@ from shapband.support.arrays import SPLITMIX_STEP, Bits, Floats, Ints, Masks, sc
 
 MIN_DRAWS = 4
 """That a budget must cover. Fewer leave too few degrees of freedom for an interval."""
-PILOT_DRAWS = 8
-"""In the first round, which sets the scale of the control variate's priors."""
 MAX_ROUND_EVALUATIONS = 2**14
-"""For one row in one round. It bounds the memory of a request."""
-MAX_STORED_PAIRS = 2**16
-"""Of one row, for cross-fitting. They take about 1.5 MB."""
-FEW_SCENARIOS = 2048
-"""Up to this many, each is met often enough that it pays to keep something for it."""
+"""For one row in one request. It bounds the memory."""
+GROWTH = 0.4
+"""A round adds this share to a row's evaluations. Less would stop nearer the goal, with more model calls."""
 TILT = 1 / 3
 """The share of the proposal that follows the scenarios' totals. The rest keeps importance ratios under 1.5."""
 _CHANCE_BITS = 40
@@ -50,7 +46,6 @@ class Draws(NamedTuple):
     keys: Bits  # the start of the draw's random stream
     scenarios: Ints
     ratios: Floats  # importance ratios w_b / q_b
-    totals: Floats  # (draws, outputs): T_b
     active: Masks  # (draws, players)
     active_bits: Bits  # the same, packed
     n_active: Ints
@@ -118,9 +113,8 @@ def _streams(block: Block, done: Ints, counts: Ints) -> tuple[Ints, Ints, Bits, 
 
 def _draws(block: Block, rows: Ints, numbers: Ints, keys: Bits, scenarios: Ints, ratios: Floats) -> Draws:
     bits = np.ascontiguousarray(block.differs(rows, scenarios))
-    totals = np.ascontiguousarray(block.full[rows] - block.starts[rows, scenarios])
     n_active = np.bitwise_count(bits).sum(axis=1, dtype=np.intp)
-    return Draws(rows, numbers, keys, scenarios, ratios, totals, unpack(bits, block.n_players), bits, n_active)
+    return Draws(rows, numbers, keys, scenarios, ratios, unpack(bits, block.n_players), bits, n_active)
 
 
 class Walks:
