@@ -5,6 +5,7 @@ paired        all pairs at once, from coalitions and their complements; which sc
 fit           one scenario's terms from its draws
 shared        what the scenarios have in common
 games         the terms of the simple games that fits are made of
+rows          how the runs of single rows share model calls
 """
 
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ import numpy as np
 
 from shapband.core.estimand import Estimand, PairTerms
 from shapband.core.protocol import Block, BlockRun, Estimate, Estimator, Round
-from shapband.estimators.rows import RowRound, side_by_side
+from shapband.estimators.interactions.rows import RowRound, side_by_side
 from shapband.estimators.strata import chunks
 from shapband.estimators.variance import FACTOR_ROWS, ErrorTerms, rare_event_variance
 from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack

@@ -23,8 +23,8 @@ from threadpoolctl import ThreadpoolController
 from shapband.core.protocol import Block, Estimate, Round
 from shapband.estimators.interactions.fit import BatchPrior, ScenarioDraws, fit_batch
 from shapband.estimators.interactions.games import size_design
+from shapband.estimators.interactions.rows import RowRound, side_by_side
 from shapband.estimators.interactions.shared import SharedDesign, SharedFit
-from shapband.estimators.rows import RowRound, side_by_side
 from shapband.estimators.variance import rare_event_variance
 from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack
 from shapband.support.threads import limited

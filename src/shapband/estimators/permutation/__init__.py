@@ -13,7 +13,9 @@ control     a control variate: a prediction of phi_b, which a draw only has to c
 cubics      control terms that remove noise from the pairs
 correction  a draw's estimate, from its pairs
 survey      the row's estimate, from its draws
+layout      what the pilot settles for each row
 sweep       the order in which pairs are evaluated
+probes      whether players who have shown no effect have one
 pair_run    the rounds of a run on a table
 """
 

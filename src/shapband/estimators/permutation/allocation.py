@@ -35,10 +35,12 @@ class AssumedLink:
         self.near = _ALIKE * (self.sorted[-1] - self.sorted[0]) * np.array([[-1], [1]])
         self.ends = self._around(payoffs)
 
-    def slopes(self, payoff: Floats) -> Floats:
-        """The mean slope between this payoff, (1,), and each scenario's."""
-        own = self._around(payoff)
-        run, rise = np.maximum(self.ends[:, 1], own[:, 1]) - np.minimum(self.ends[:, 0], own[:, 0])
+    def slopes(self, payoffs: Floats) -> Floats:
+        """(payoffs, scenarios): the mean slope between each of these and each scenario's."""
+        if not self.is_known:
+            return np.ones((len(payoffs), len(self.sorted)))
+        own, theirs = self._around(payoffs)[..., None], self.ends[:, :, None]
+        run, rise = np.maximum(theirs[:, 1], own[:, 1]) - np.minimum(theirs[:, 0], own[:, 0])
         return rise / run
 
     def _around(self, payoffs: Floats) -> Floats:
@@ -48,10 +50,12 @@ class AssumedLink:
         return np.array([margins, np.interp(margins, self.margins, self.sorted)])
 
 
-def spreads(weights: Floats, squared_distances: np.ndarray, slopes: Floats | None, sizes: Floats) -> Floats:
-    """With a weighted mean of 1. `sizes` are those of the totals, summed over the outputs."""
-    found = (squared_distances + float(_DISTANCE_FLOOR * (weights @ squared_distances) + 1e-6)) ** _DISTANCE_POWER
-    if slopes is not None:
-        found = found * np.sqrt(slopes + (_SLOPE_FLOOR * (weights @ slopes) + 1e-300))
-    found = np.maximum(found / (weights @ found), sizes / (_OUTLYING * (weights @ sizes) + 1e-300))
-    return found / (weights @ found)
+def spreads(weights: Floats, squared_distances: np.ndarray, slopes: Floats, sizes: Floats) -> Floats:
+    """(rows, scenarios), with a weighted mean of 1. `sizes` are those of the totals, summed over the outputs."""
+
+    def relative(amounts: np.ndarray) -> Floats:
+        return amounts / ((amounts * weights).sum(axis=1, keepdims=True) + 1e-300)
+
+    by_distance = (relative(squared_distances) + _DISTANCE_FLOOR).astype(np.float32) ** _DISTANCE_POWER
+    usual = relative(by_distance * np.sqrt(relative(slopes) + _SLOPE_FLOOR))
+    return relative(np.maximum(usual, relative(sizes) / _OUTLYING))

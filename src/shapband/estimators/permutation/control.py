@@ -133,7 +133,8 @@ class Regression(NamedTuple):
     scenario_weights: Singles  # (observations,): w, or 0 for an observation that only teaches
     gaps: Singles  # (players, observations): x - z, scaled to a mean square of 1
     traits: Singles  # (traits, observations)
-    bins: Singles  # (players, observations): z's, or negative where it is x's too
+    bins: NDArray[np.int8]  # (players, observations): z's
+    row_bins: NDArray[np.int8]  # (players,): x's
     means: Singles  # (terms, players): of what each coefficient multiplies, over all the scenarios
     penalties: Singles  # (terms,)
 
@@ -177,14 +178,17 @@ def fit(regression: Regression, seen: Ints, observed: Singles, fitted: Fitted, r
             room[3, at] = weights[at] / (np.float32(1) - own_share + own_share * gaps[j, at] * gaps[j, at])
         for term in range(len(regression.penalties)):
             precision, summed_products = np.float32(_SLOPE_PENALTY + noise * regression.penalties[term]), np.float32(0)
-            is_trait = term < len(regression.traits)
-            trait, own_bin = term * is_trait, np.float32(term - len(regression.traits))
+            own_bin = np.int8(term - len(regression.traits))
+            if own_bin < 0:
+                for at in range(len(shares)):
+                    room[2, at] = gaps[j, at] * regression.traits[term, at]
+            elif own_bin != regression.row_bins[j]:
+                for at in range(len(shares)):
+                    room[2, at] = regression.bins[j, at] == own_bin
+            else:
+                continue
             for at in range(len(shares)):
-                by_trait, by_bin = (
-                    gaps[j, at] * regression.traits[trait, at],
-                    np.float32(regression.bins[j, at] == own_bin),
-                )
-                regressor = room[2, at] = by_trait if is_trait else by_bin
+                regressor = room[2, at]
                 precision += room[3, at] * regressor * regressor
                 summed_products += room[3, at] * regressor * room[0, at]
             coefficient = summed_products / precision

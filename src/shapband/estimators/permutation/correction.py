@@ -19,7 +19,8 @@ class Sample(NamedTuple):
 
     first_draws: Ints  # (visits + 1,)
     first_portions: Ints  # (draws + 1,)
-    spans: Ints  # (portions, 2): the range of each among the pairs
+    order: Ints  # (portions,): where each stands in the order of evaluation
+    first_pairs: Ints  # (portions + 1,): in that order
     pairs: Ints  # (pairs,): which of the design's each is
     players: Players  # (draws, columns)
     shares: Singles  # (draws,): k, how much of the design each has covered
@@ -121,7 +122,8 @@ def correct(
             # f and s are the first and the second cubic term, and r is the residual.
             ff = fs = ss = fr = sr = rr = count = np.float32(0)
             for portion in range(sample.first_portions[draw], sample.first_portions[draw + 1]):
-                for at in range(sample.spans[portion, 0], sample.spans[portion, 1]):
+                stored = np.uint64(sample.order[portion])
+                for at in range(sample.first_pairs[stored], sample.first_pairs[stored + np.uint64(1)]):
                     i, precision = load_pair(design, sample.pairs[at]), design.precisions[sample.pairs[at]]
                     u = q = distance_u = distance_q = np.float32(0)
                     for column in range(len(h)):

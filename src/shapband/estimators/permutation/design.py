@@ -87,24 +87,52 @@ class PairDesign:
         both[..., : self.n_columns] = signs, weights
         return Matrices(both[0], both[1], np.zeros(0, np.intp), self.sizes, self.precisions.astype(np.float32))
 
-    def n_portions(self, n_players: int) -> int:
-        """In one draw."""
-        return max(min(_PORTIONS, self.n_pairs // 2), 1, self.n_pairs * n_words(n_players) // _MOST_WORDS)
-
-    def deal(
-        self, seed: np.uint64, scenarios: Ints, numbers: Ints, active: Bits, n_players: int
-    ) -> tuple[Players, Ints]:
-        """For these draws of these scenarios: the player in each column, and the pair that the draw starts from.
-
-        `n_players` stands for nobody, in the columns that the `active` players leave over.
-        """
-        players = np.full((len(scenarios), padded(self.n_columns)), n_players, np.uint32)
-        starts = np.empty(len(scenarios), np.intp)
-        _deal(seed, scenarios, numbers, active, n_players, self.n_columns, players, starts)
-        return players, starts
-
 
 pair_design = lru_cache(32)(PairDesign)
+
+
+class Designs:
+    """The designs of a block's rows. Players are numbered up to `n_players`, which stands for nobody."""
+
+    def __init__(self, n_columns: Ints, n_players: int) -> None:
+        self.n_columns, self.n_players = n_columns, n_players
+        counts = sorted(set(n_columns.tolist()))
+        distinct, which = [pair_design(count) for count in counts], np.searchsorted(counts, n_columns)
+        self.of_rows = [distinct[each] for each in which.tolist()]
+        self.per_draw = np.maximum(
+            np.clip((n_columns - 1) // 2, 1, _PORTIONS), (n_columns - 1) * n_words(n_players) // _MOST_WORDS
+        )
+        """Portions."""
+        tables = [np.concatenate([design.sizes, design.orders.ravel()]) for design in distinct]
+        self._table, self._starts = np.concatenate(tables), np.cumsum([0, *map(len, tables)])[which]
+
+    def pairs_in(self, rows: Ints | int, n_portions: Ints) -> Ints:
+        """In a scenario's first portions."""
+        return n_portions * (self.n_columns[rows] - 1) // self.per_draw[rows]
+
+    def deal(self, seeds: Bits, rows: Ints, scenarios: Ints, draws: Ints, active: Bits) -> tuple[Players, Ints]:
+        """For these draws of these scenarios: the player in each column, and the pair that the draw starts from."""
+        players = np.empty((len(rows), padded(self.n_columns[rows].max())), np.uint32)
+        players.fill(self.n_players)
+        starts = np.empty(len(rows), np.intp)
+        _deal(seeds, self.n_columns, rows, scenarios, draws, active, self.n_players, players, starts)
+        return players, starts
+
+    def coalitions(
+        self, seeds: Bits, rows: Ints, scenarios: Ints, numbers: Ints, active: Bits, limits: Ints
+    ) -> tuple[Ints, Ints, Bits]:
+        """For these portions, sorted by row: how many pairs each has, which is 0 once its row's limit is reached; which
+        of the design's pairs they are; and their two sides, (pairs, 2, words)."""
+        draws, places = np.divmod(numbers, self.per_draw[rows])
+        players, starts = self.deal(seeds, rows, scenarios, draws, active)
+        skipped = self.pairs_in(rows, places)
+        counts = self.pairs_in(rows, places + 1) - skipped
+        sides, pairs = np.zeros((counts.sum(), 2, active.shape[1]), np.uint64), np.empty(counts.sum(), np.intp)
+        dealt = rows, players, active, starts + skipped
+        total = _fill(
+            self._table, self._starts, self.n_columns, self.n_players, *dealt, limits // 2, counts, sides, pairs
+        )
+        return counts, pairs[:total], sides[:total]
 
 
 def _nearly_orthogonal(sizes: Ints, random: np.random.Generator) -> Masks:
@@ -138,16 +166,25 @@ def _random_below(key: np.uint64, bound: int) -> np.uint64:
 
 @vectorised
 def _deal(
-    seed: np.uint64, scenarios: Ints, numbers: Ints, active: Bits, n: int, m: int, players: Players, starts: Ints
+    seeds: Bits,
+    n_columns: Ints,
+    rows: Ints,
+    scenarios: Ints,
+    numbers: Ints,
+    active: Bits,
+    n: int,
+    players: Players,
+    starts: Ints,
 ) -> None:
     """Fill the last two arrays, by the first steps of Fisher and Yates's shuffle."""
     for draw in range(len(scenarios)):
+        seed, m = seeds[rows[draw]], n_columns[rows[draw]]
         key = _scramble(seed + np.uint64(1 + scenarios[draw] + (numbers[draw] << 32)) * SPLITMIX_STEP)
         starts[draw] = _random_below(key, m - 1)
         dealt = 0
         for player in range(n):
             if active[draw, player >> 6] >> np.uint64(player & 63) & np.uint64(1):
-                players[draw, dealt] = player
+                players[draw, np.uint64(dealt)] = player
                 dealt += 1
         for column in range(dealt - 1, -1, -1):
             key += SPLITMIX_STEP
@@ -156,40 +193,49 @@ def _deal(
 
 
 @vectorised
-def fill_coalitions(
-    orders: Ints, sizes: Ints, players: Players, active: Bits, n: int, spans: Ints, limit: int, sides: Bits, pairs: Ints
+def _fill(
+    table: Ints,
+    starts: Ints,
+    n_columns: Ints,
+    n: int,
+    rows: Ints,
+    players: Players,
+    active: Bits,
+    first_pairs: Ints,
+    affordable: Ints,
+    counts: Ints,
+    sides: Bits,
+    pairs: Ints,
 ) -> int:
-    """Write the coalitions of as many portions as `limit` evaluations pay for, and return how many portions that is.
+    """Write the portions' coalitions into `sides`, while their rows can afford them, and return the number of pairs.
 
-    `spans`, (portions, 2), comes with each portion's range of the design's pairs, and leaves with its range of the
-    zeroed `sides`, (pairs, 2, words), and of `pairs`, which says which of the design's they are. A pair that parts no
-    active players is left out, unless all are such: a row that asks for nothing is finished.
+    A row's design is in `table` from its start: the sizes, and then the orders. A pair that parts no active players is
+    left out of `counts`, unless all its portion's are such: a row that asks for nothing is finished.
     """
-    m, count = orders.shape[1], 0
-    for portion in range(len(spans)):
-        first, last, begun = spans[portion, 0], spans[portion, 1], count
-        for step in range(first, last):
-            i = pairs[count] = step % (m - 1)
-            row, shift = (i, 0) if len(orders) > 1 else (0, i)
-            for place in range(sizes[i]):
-                column = orders[row, place] + shift
+    total = 0
+    for portion in range(len(rows)):
+        row, begun = rows[portion], total
+        m, start, i = n_columns[row], starts[row], first_pairs[portion] % (n_columns[row] - 1)
+        for left in range(counts[portion] if affordable[row] > 0 else 0, 0, -1):
+            order, shift = (start + m - 1 + i * m, 0) if m <= _MOST_SEARCHED else (start + m - 1, i)
+            for word in range(active.shape[1]):
+                sides[total, 0, word] = 0
+            for place in range(table[start + i]):
+                column = table[np.uint64(order + place)] + shift
                 player = players[portion, np.uint64(column - m * (column >= m))]
                 is_real = np.uint64(player < n)
-                sides[count, 0, is_real * (player >> np.uint64(6))] |= is_real << (player & np.uint64(63))
+                sides[np.uint64(total), 0, is_real * (player >> np.uint64(6))] |= is_real << (player & np.uint64(63))
             inside = outside = np.uint64(0)
             for word in range(active.shape[1]):
-                sides[count, 1, word] = sides[count, 0, word] ^ active[portion, word]
-                inside |= sides[count, 0, word]
-                outside |= sides[count, 1, word]
-            if (inside and outside) or (step + 1 == last and count == begun):
-                count += 1
-            else:
-                for word in range(active.shape[1]):
-                    sides[count, 0, word] = 0
-        if 2 * count > limit:
-            return portion
-        spans[portion, 0], spans[portion, 1] = begun, count
-    return len(spans)
+                sides[total, 1, word] = sides[total, 0, word] ^ active[portion, word]
+                inside |= sides[total, 0, word]
+                outside |= sides[total, 1, word]
+            pairs[total], i = i, i + 1 if i + 2 < m else 0
+            total += ((inside > 0) & (outside > 0)) | ((left == 1) & (total == begun))
+        affordable[row] -= total - begun
+        total = total if affordable[row] >= 0 else begun
+        counts[portion] = total - begun
+    return total
 
 
 @inlined

@@ -1,17 +1,15 @@
 """The rounds of a run on a table: a pilot of walks, and then paired coalitions."""
 
-from collections.abc import Generator
-
 import numpy as np
 
 from shapband.core.protocol import Block, Estimate, Round
 from shapband.estimators.permutation.guards import Guards, Moments, RowMean
+from shapband.estimators.permutation.layout import RowLayouts
 from shapband.estimators.permutation.probes import Probes
 from shapband.estimators.permutation.sampling import GROWTH, MAX_ROUND_EVALUATIONS, MIN_DRAWS, Walks, draw_by_weight
-from shapband.estimators.permutation.sweep import Evaluated, RowPlan, Sweep
-from shapband.estimators.rows import RowRound, side_by_side
+from shapband.estimators.permutation.sweep import Evaluated, Sweeps
 from shapband.estimators.strata import request_length
-from shapband.support.arrays import Bits, Floats, Ints, Masks, scramble
+from shapband.support.arrays import Floats, Ints, Masks
 
 _FIRST_PORTIONS = 128
 """In the first round of pairs. Few goals are met sooner, since a row's next portion might always hold a rare event."""
@@ -33,7 +31,7 @@ class TableRun:
         self.n_walked = np.zeros(n_rows, np.intp)
         self.walked_scenarios = np.zeros((n_rows, MIN_DRAWS), np.intp)
         self.walked = np.zeros((n_rows, MIN_DRAWS, n_outputs, block.n_players))
-        self.rows: dict[int, _RowPairs] = {}
+        self.pairs: _Pairs | None = None
         self.spent = np.zeros(n_rows, np.intp)
         self.needed: Floats | None = None
 
@@ -41,19 +39,25 @@ class TableRun:
         self.needed = needed
 
     def round(self, limits: Ints, doubtful: Masks | None) -> Round:
-        pairing = np.flatnonzero((limits > 0) & (self.n_walked == MIN_DRAWS)).tolist()
+        has_walked = self.n_walked == MIN_DRAWS
         if (counts := np.minimum(MIN_DRAWS - self.n_walked, limits)).any():
             yield from self._walk(counts, limits)
-        yield from side_by_side({row: self._pair(row, int(limits[row]), doubtful is not None) for row in pairing})
+        if (limits * has_walked).any():
+            self.pairs = self.pairs or _Pairs(self.guards, self.walked_scenarios, self.walked)
+            # How far a ranking is from being settled cannot be told.
+            wanted = self.pairs.round_sizes(self.needed if doubtful is None else None, self.spent)
+            left = limits * has_walked
+            yield from self.pairs.round(wanted, left)
+            self.spent += limits * has_walked - left
         self.guards.rule_out_inactive(self.spent)
 
     def estimate(self, rows: Ints) -> Estimate:
         return self.guards.estimate(rows, [self._mean(row) for row in rows.tolist()])
 
     def parted(self, row: int) -> tuple[Ints, Floats]:
-        if row not in self.rows:
+        if not self.pairs:
             return np.zeros(len(self.block.scenarios.weights), np.intp), np.zeros(self.block.full.shape[1])
-        return self.rows[row].parted()
+        return self.pairs.layouts.designs.pairs_in(row, self.pairs.sweeps.done[row]), self.pairs.largest_jumps[row]
 
     def _walk(self, counts: Ints, limits: Ints) -> Round:
         draws = draw_by_weight(self.block, self.n_walked, counts)
@@ -66,111 +70,90 @@ class TableRun:
             np.add.at(self.n_walked, draws.rows, 1)
             np.add.at(self.spent, draws.rows, walks.needed.sum(axis=(1, 2)))
 
-    def _pair(self, row: int, limit: int, is_ranking: bool) -> RowRound:
-        if row not in self.rows:
-            self.rows[row] = _RowPairs(self.guards, row, self.walked_scenarios[row], self.walked[row])
-        pairs, spent = self.rows[row], self.spent[row]
-        if self.needed is None or is_ranking:  # how far a ranking is from being settled cannot be told
-            wanted = max(GROWTH * spent, pairs.first_round - spent)
-        else:
-            wanted = pairs.step_toward(self.needed[row], spent)
-        self.spent[row] += yield from pairs.round(wanted, limit)
-
     def _mean(self, row: int) -> RowMean:
-        if row in self.rows and (mean := self.rows[row].mean()):
+        if self.pairs and (mean := self.pairs.mean(row)):
             return mean
         walked = self.walked[row, : self.n_walked[row]]
         return Moments(*walked.shape[1:]).add(np.ones(walked.shape[::2]), walked).mean()
 
 
-class _RowPairs:
-    def __init__(self, guards: Guards, row: int, walked_scenarios: Ints, walked: Floats) -> None:
-        block = guards.block
-        scale = np.maximum(guards.largest_total[row], guards.largest_contribution[row])
-        scale = np.where(scale > 0, scale, np.abs(block.full[row]) + (block.full[row] == 0))
-        self.plan = RowPlan(block, row, scale, walked_scenarios, walked)
-        self.probes = Probes(guards, self.plan)
-        self.sweep = Sweep(self.plan, scramble(~block.seeds[row : row + 1])[0])
-        self.sweep_time = self._sweep_time(max(_SWEEP_CELLS // walked[0].size, _FEWEST_SWEPT))
-        self.first_round = _FIRST_PORTIONS * self.plan.portion_cost
-        self.n_finished = 0
-        self.earlier: RowMean | None = None
-        """Of the finished sweeps."""
-        self.latest: RowMean | None = None
+class _Pairs:
+    """All that follows the pilot. Arrays have a leading axis of rows."""
+
+    def __init__(self, guards: Guards, walked_in: Ints, walked: Floats) -> None:
+        self.guards, self.layouts = guards, RowLayouts(guards, walked_in, walked)
+        self.sweeps, self.probes = Sweeps(self.layouts), Probes(guards, self.layouts)
+        n_rows, n_scenarios = self.layouts.rates.shape
+        # Each scenario's first portion starts a draw, and then each whole draw's worth of portions.
+        most_draws = max(_SWEEP_CELLS // walked[0, 0].size, _FEWEST_SWEPT)
+        by_whole_draws = (most_draws - n_scenarios // 2) * self.layouts.designs.per_draw * (n_scenarios < most_draws)
+        self.sweep_times = np.maximum(by_whole_draws, most_draws)
+        self.n_finished = np.zeros(n_rows, np.intp)
+        self.earlier: dict[int, RowMean | None] = {}
+        """Of a row's finished sweeps."""
+        self.latest: dict[int, RowMean | None] = {}
         """Of everything, until more is evaluated."""
-        self.too_little = 0
+        self.too_little = np.zeros(n_rows, np.intp)
         """A limit that is known not to pay for the next portion."""
-        self.largest_jump = np.zeros(len(scale))
+        self.largest_jumps = np.zeros(guards.block.full.shape)
 
-    def _sweep_time(self, most_draws: int) -> float:
-        """About when a sweep has so many draws. Each scenario's first portion takes one, and then each whole draw."""
-        n_scenarios = len(self.plan.rates)
-        return max(most_draws, (most_draws - n_scenarios / 2) * self.plan.per_draw * (n_scenarios < most_draws))
-
-    @property
-    def time(self) -> float:
-        return self.n_finished * self.sweep_time + self.sweep.time
-
-    def step_toward(self, needed: float, spent: int) -> float:
-        """The evaluations of the next round, if the goal seems to need so many in all."""
-        if needed == np.inf:
-            return max(_MOST_IN_A_STEP, self.first_round)
-        cost, per_draw = self.plan.portion_cost, self.plan.per_draw
-        if 2 * spent < self.first_round:
-            return min(needed or np.inf, self.first_round)
-        most = (_MOST_GROWTH - 1) * spent
+    def round_sizes(self, needed: Floats | None, spent: Ints) -> Floats:
+        """The evaluations of the next round, if the goal seems to need so many in all. Zero stands for not known."""
+        costs = self.layouts.portion_costs
+        first = _FIRST_PORTIONS * costs
+        if needed is None:
+            return np.maximum(GROWTH * spent, first - spent)
+        least, most = (_LEAST_GROWTH - 1) * spent, (_MOST_GROWTH - 1) * spent
+        sizes = np.maximum(np.minimum(_MARGIN * needed - spent, most), least)
         # Intervals narrow abruptly once the scenarios have a whole draw and a part of another.
-        gap = (_PAST_A_DRAW * (per_draw + 1) * len(self.plan.rates) - self.time) * cost
-        if (_LEAST_GROWTH - 1) * spent < gap <= most and needed > 0.8 * (spent + gap):
-            return gap
-        return max(min(_MARGIN * needed - spent, most), (_LEAST_GROWTH - 1) * spent)
+        time = _PAST_A_DRAW * (self.layouts.designs.per_draw + 1) * self.layouts.rates.shape[1]
+        gaps = (time - self.sweeps.times) * costs * (self.n_finished == 0)
+        sizes = np.where((least < gaps) & (gaps <= most) & (needed > 0.8 * (spent + gaps)), gaps, sizes)
+        sizes = np.where(2 * spent < first, np.minimum(np.where(needed > 0, needed, first), first), sizes)
+        return np.where(needed < np.inf, sizes, np.maximum(_MOST_IN_A_STEP, first))
 
-    def round(self, wanted: float, limit: int) -> Generator[tuple[Ints, Bits], Floats, int]:
-        """Spend about `wanted` evaluations, and at most `limit`. Returns how many."""
-        if limit <= self.too_little:
-            return 0
-        cost, spent = self.plan.portion_cost, 0
-        longest = min(_MOST_IN_A_STEP, request_length(self.plan.block.n_players)) / cost
+    def round(self, wanted: Floats, left: Ints) -> Round:
+        """Spend about `wanted` evaluations on each row, and take them off what it has `left`."""
+        costs, sweeps, limits = self.layouts.portion_costs, self.sweeps, left.copy()
+        longest = np.maximum(min(_MOST_IN_A_STEP, request_length(self.guards.block.n_players)) / costs, 1)
         # Well past the limit, so that the limit ends the round and no second one is needed to use it up.
-        time_left = min(wanted, 1.05 * limit + 12 * cost) / cost + 1
-        while time_left > 1e-6 or not spent:
-            if self.sweep.time >= self.sweep_time:
-                self.earlier, self.n_finished = self.mean(), self.n_finished + 1
-                self.sweep = Sweep(self.plan, scramble(np.array([self.sweep.seed]))[0])
-            is_probing = self.probes.unseen.any()
-            probe_time = self.probes.time - self.n_finished * self.sweep_time if is_probing else np.inf
-            step = min(max(time_left, 1), max(longest, 1))
-            stop = min(self.sweep.time + step, self.sweep_time, probe_time)
-            time_left -= stop - self.sweep.time
-            if evaluated := (yield from self.sweep.advance(stop, limit - spent)):
-                spent += 2 * len(evaluated.scenarios)
+        time_left = np.minimum(wanted, 1.05 * left + 12 * costs) / costs + 1
+        can_go = left > self.too_little
+        while len(rows := (can_go & ((time_left > 1e-6) | (left == limits))).nonzero()[0]):
+            self._finish(rows[sweeps.times[rows] >= self.sweep_times[rows]])
+            probe_times = self.probes.times - self.n_finished * self.sweep_times
+            stops = np.minimum(sweeps.times + np.clip(time_left, 1, longest), np.minimum(self.sweep_times, probe_times))
+            time_left -= stops - sweeps.times
+            if evaluated := (yield from sweeps.advance(rows, stops[rows], left)):
+                left -= 2 * np.diff(evaluated.edges[evaluated.rows.searchsorted(np.arange(len(left) + 1))])
                 self._note(evaluated)
-                if is_probing:
-                    self.probes.note(evaluated)
-            if self.sweep.time < stop:
-                self.too_little = limit - spent
-                break
-            if stop == probe_time:
-                spent += yield from self.probes.run(limit - spent)
-                self.latest = None
-        return spent
+            is_cut = sweeps.times[rows] < stops[rows]
+            can_go[rows], self.too_little[rows] = ~is_cut, left[rows] * is_cut
+            if (due := can_go & (sweeps.times == probe_times)).any():
+                yield from self.probes.run(due, left)
+            for row in rows.tolist():
+                self.latest.pop(row, None)
 
-    def mean(self) -> RowMean | None:
+    def mean(self, row: int) -> RowMean | None:
         """None until the pairs say more than the pilot. A short sweep is less precise for its cost than a whole one."""
-        if not self.sweep.is_informative:
-            return self.earlier
-        if self.latest is None:
-            self.latest = self.sweep.mean(self.probes.guards.seen[self.plan.row])
-            if self.earlier:
-                weight = (self.sweep.time / self.sweep_time) ** 2
-                self.latest = self.earlier.joined(self.latest, weight / (self.n_finished + weight))
-        return self.latest
+        if row not in self.latest:
+            own, earlier = self.sweeps.mean(row, self.guards.seen[row]), self.earlier.get(row)
+            if own and earlier:
+                weight = (self.sweeps.times[row] / self.sweep_times[row]) ** 2
+                own = earlier.joined(own, weight / (self.n_finished[row] + weight))
+            self.latest[row] = own or earlier
+        return self.latest[row]
 
-    def parted(self) -> tuple[Ints, Floats]:
-        return self.plan.pairs_in(self.sweep.done), self.largest_jump
+    def _finish(self, rows: Ints) -> None:
+        if len(rows):
+            self.earlier |= {row: self.mean(row) for row in rows.tolist()}
+            self.n_finished[rows] += 1
+            self.sweeps.start(rows)
 
     def _note(self, evaluated: Evaluated) -> None:
-        block, row, payoffs = self.plan.block, self.plan.row, evaluated.payoffs
-        jumps = payoffs[:, 0] + payoffs[:, 1] - block.starts[row].take(evaluated.scenarios, axis=0) - block.full[row]
-        self.largest_jump = np.maximum(self.largest_jump, np.abs(jumps.T, order="C").max(axis=1))
-        self.latest, self.too_little = None, 0
+        block, rows, payoffs = self.guards.block, evaluated.rows, evaluated.payoffs
+        ends = (block.full[rows] + block.starts[rows, evaluated.scenarios]).repeat(np.diff(evaluated.edges), axis=0)
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        jumps = np.maximum.reduceat(np.abs(payoffs[:, 0] + payoffs[:, 1] - ends), evaluated.edges[firsts])
+        self.largest_jumps[rows[firsts]] = np.maximum(self.largest_jumps[rows[firsts]], jumps)
+        self.probes.note(evaluated)

@@ -1,11 +1,14 @@
 """Finds out whether players who have shown no effect have one. Until they do, their values are exactly zero."""
 
-from collections.abc import Generator
+from typing import NamedTuple
 
 import numpy as np
 
+from shapband.core.protocol import Request, Round
 from shapband.estimators.permutation.guards import Guards
-from shapband.estimators.permutation.sweep import Evaluated, RowPlan
+from shapband.estimators.permutation.layout import RowLayouts
+from shapband.estimators.permutation.sampling import affordable
+from shapband.estimators.permutation.sweep import Evaluated
 from shapband.support.arrays import Bits, Floats, Ints, Masks, pack, unpack
 
 _FIRST_TIME, _GROWTH = 32.0, 2.5
@@ -16,49 +19,70 @@ _SEARCH_SHARE = 0.25
 """Of a row's evaluations: the most that go on finding out which player moved a payoff."""
 
 
+class _Known(NamedTuple):
+    """Evaluations that probes can start from."""
+
+    rows: Ints
+    scenarios: Ints
+    coalitions: Bits
+    payoffs: Floats
+
+    def select(self, kept: Masks | Ints | slice) -> "_Known":
+        return _Known._make(np.asarray(field)[kept] for field in self)
+
+
 class Probes:
-    """Of one row. A probe flips all unseen players at once, in a coalition whose payoff is known."""
+    """A probe flips all of a row's unseen players at once, in a coalition whose payoff is known."""
 
-    def __init__(self, guards: Guards, plan: RowPlan) -> None:
-        self.guards, self.plan, self.time = guards, plan, _FIRST_TIME
-        self.candidates: list[tuple[Ints, Bits, Floats]] = []
-        """Scenarios, coalitions and payoffs."""
-
-    @property
-    def unseen(self) -> Masks:
-        return self.guards.possible[self.plan.row] & ~self.guards.seen[self.plan.row]
+    def __init__(self, guards: Guards, layouts: RowLayouts) -> None:
+        self.guards, self.layouts = guards, layouts
+        self.times = np.full(len(guards.seen), _FIRST_TIME)
+        """Of each row's next probes. Infinite once it has no unseen players."""
+        self.candidates: list[_Known] = []
+        self._retire()
 
     def note(self, evaluated: Evaluated) -> None:
-        portions = evaluated.portions
-        is_probed = ((portions.scenarios + portions.numbers) % 2 == 0) | (self.time <= _ALL_UNTIL)
-        at = (portions.counts.cumsum() - portions.counts)[is_probed]
-        self.candidates.append((evaluated.scenarios[at], evaluated.coalitions[at, 0], evaluated.payoffs[at, 0]))
+        times = self.times[evaluated.rows]
+        is_probed = ((evaluated.scenarios + evaluated.numbers) & 1 == 0) | (times <= _ALL_UNTIL)
+        if len(portions := (is_probed & (times < np.inf)).nonzero()[0]):
+            rows, scenarios, at = evaluated.rows[portions], evaluated.scenarios[portions], evaluated.edges[portions]
+            self.candidates.append(_Known(rows, scenarios, evaluated.coalitions[at, 0], evaluated.payoffs[at, 0]))
 
-    def run(self, limit: int) -> Generator[tuple[Ints, Bits], Floats, int]:
-        """Where a probe moves a payoff, its players are flipped one by one. Returns the evaluations."""
-        guards, row, n = self.guards, self.plan.row, self.plan.block.n_players
-        most_flips = max(int(_SEARCH_SHARE * self.time * self.plan.portion_cost), n)
-        candidates, self.candidates, self.time = self.candidates, [], self.time * _GROWTH
-        if not candidates:
-            return 0
-        scenarios, coalitions, payoffs = (np.concatenate(each) for each in zip(*candidates, strict=True))
-        flipped = self.plan.differs(scenarios) & pack(self.unseen)
-        wanted = np.flatnonzero(flipped.any(axis=1))
-        kept = wanted[:limit]
-        guards.n_probes[row] += len(scenarios) - len(wanted) + len(kept)
-        if not len(kept):
-            return 0
-        changes = (yield scenarios[kept], coalitions[kept] ^ flipped[kept]) - payoffs[kept]
+    def run(self, due: Masks, left: Ints) -> Round:
+        """Where a probe moves a payoff, its players are flipped one by one. What it costs is taken off `left`."""
+        guards, n_rows, n = self.guards, len(due), self.layouts.block.n_players
+        most_flips = np.maximum(_SEARCH_SHARE * np.where(due, self.times, 0) * self.layouts.portion_costs, n)
+        self.times[due] *= _GROWTH
+        if not self.candidates:
+            return
+        known = _Known._make(map(np.concatenate, zip(*self.candidates, strict=True)))
+        is_due = due[known.rows]
+        self.candidates, chosen = [known.select(~is_due)], is_due.nonzero()[0]
+        known = known.select(chosen[known.rows[chosen].argsort(kind="stable")])
+        flipped = self.layouts.differs(known.rows, known.scenarios) & pack(~guards.seen)[known.rows]
+        costs = flipped.any(axis=1).astype(np.intp)
+        kept = np.arange(len(costs))[affordable(costs, known.rows, left)]
+        guards.n_probes += np.bincount(known.rows[kept], minlength=n_rows)
+        if not len(kept := kept[costs[kept] > 0]):
+            return
+        known, flipped = known.select(kept), flipped[kept]
+        changes = (yield Request(known.rows, known.scenarios, known.coalitions ^ flipped)) - known.payoffs
+        left -= np.bincount(known.rows, minlength=n_rows)
 
-        affordable = min(most_flips, limit - len(kept))
-        moved = kept[guards.exceeds_rounding(np.array(row), changes)]
-        n_flips = np.bitwise_count(flipped[moved]).sum(axis=1, dtype=np.intp)
-        guards.has_unlocated_effect[row] = n_flips.sum() > affordable
-        moved = moved[n_flips.cumsum() - n_flips < affordable]
-        probes, players = (each[:affordable] for each in np.nonzero(unpack(flipped[moved], n)))
-        if len(probes := moved[probes]):
-            singles = coalitions[probes]
-            singles[np.arange(len(probes)), players >> 6] ^= np.uint64(1) << (players & 63).astype(np.uint64)
-            changes = (yield scenarios[probes], singles) - payoffs[probes]
-            guards.seen[row, players[guards.exceeds_rounding(np.array(row), changes)]] = True
-        return len(kept) + len(probes)
+        moved = guards.exceeds_rounding(known.rows, changes)
+        known, flipped, limits = known.select(moved), flipped[moved], np.minimum(most_flips.astype(np.intp), left)
+        costs = np.bitwise_count(flipped).sum(axis=1, dtype=np.intp)
+        guards.has_unlocated_effect[due] = (np.bincount(known.rows, costs, n_rows) > limits)[due]
+        kept = np.arange(len(costs))[affordable(costs, known.rows, limits)]
+        if len(kept):
+            probes, players = np.nonzero(unpack(flipped[kept], n))
+            known = known.select(kept[probes])
+            known.coalitions[np.arange(len(probes)), players >> 6] ^= np.uint64(1) << (players & 63).astype(np.uint64)
+            changes = (yield Request(known.rows, known.scenarios, known.coalitions)) - known.payoffs
+            left -= np.bincount(known.rows, minlength=n_rows)
+            moved = guards.exceeds_rounding(known.rows, changes)
+            guards.seen[known.rows[moved], players[moved]] = True
+            self._retire()
+
+    def _retire(self) -> None:
+        self.times[(self.guards.seen | ~self.guards.possible).all(axis=1)] = np.inf

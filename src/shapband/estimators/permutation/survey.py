@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapband.estimators.permutation.control import Covariates, Fitted, Predictors, Regression, fit
+from shapband.estimators.permutation.control import Fitted, Regression, fit
 from shapband.estimators.permutation.correction import Found, Sample, Settings, correct
 from shapband.estimators.permutation.cubics import N_FOLDS, N_ROWS, own_coefficients, shared_coefficients
-from shapband.estimators.permutation.design import PairDesign, padded
+from shapband.estimators.permutation.design import PairDesign
 from shapband.estimators.permutation.guards import GROUPS, RowMean, in_groups
 from shapband.support.arrays import Floats, Ints, Singles
 
@@ -44,32 +44,15 @@ class Visits(NamedTuple):
     coverage: Floats  # the sum of k over its draws
 
 
-class Observer:
-    """Lays out the control variate's regression for one row, whose levels are `x`."""
+class PilotFit(NamedTuple):
+    """What the pilot's walks say. Fields start with the axis of outputs, or of rows and outputs."""
 
-    def __init__(self, covariates: Covariates, predictors: Predictors, x: Singles, walked_in: Ints) -> None:
-        self.covariates, self.predictors, self.x, self.walked_in = covariates, predictors, x, walked_in
-        self.gap_sizes = np.zeros(len(x) + 1, np.float32)
-        """The root mean square of x - z."""
-        self.gap_sizes[:-1] = np.sqrt(np.maximum(x * (x - 2 * covariates.mean_levels) + covariates.mean_squares, 1e-6))
-        self.means, self.row_bins = predictors.means.copy(), covariates.binned(x)
-        self.means[0] += x
-        self.means[: predictors.traits.shape[1]] /= self.gap_sizes[:-1]
+    contributions: Singles  # (players, walks)
+    slopes: Singles  # (players,): on the gaps, which give the first g
+    unexplained: Singles  # (players,): what that is taken to leave
 
-    def regression(self, visits: Visits) -> Regression:
-        """The scenarios of the pilot's walks follow the visits, and then come observations of no weight."""
-        covariates, n_visits = self.covariates, len(visits.scenarios)
-        scenarios = np.zeros(padded(n_visits + len(self.walked_in)), np.intp)
-        pilot = slice(n_visits, n_visits + len(self.walked_in))
-        scenarios[:n_visits], scenarios[pilot] = visits.scenarios, self.walked_in
-        shares, columns = np.minimum(visits.coverage, 1), np.zeros((3, len(scenarios)), np.float32)
-        columns[:, :n_visits], columns[:2, pilot] = (shares, shares * visits.precisions, visits.weights), 1
-        gaps = np.zeros((len(self.gap_sizes), len(scenarios)), np.float32)
-        gaps[:-1] = ((self.x - covariates.levels.take(scenarios, axis=0)) / self.gap_sizes[:-1]).T
-        bins = covariates.bins.take(scenarios, axis=0)
-        bins = (bins - (bins == self.row_bins) * np.int8(127)).T.astype(np.float32, order="C")
-        traits = self.predictors.traits.take(scenarios, axis=0).T.copy()
-        return Regression(columns[0], columns[1], columns[2], gaps, traits, bins, self.means, self.predictors.penalties)
+    def at(self, index: int | slice) -> "PilotFit":
+        return PilotFit(self.contributions[index], self.slopes[index], self.unexplained[index])
 
 
 class Survey:
@@ -83,28 +66,30 @@ class Survey:
         self.matrices, self.leakage = design.matrices(by_ridge), design.leakage if by_ridge else 1.0
         self.expansions = visits.weights / visits.chances
 
-    def mean(self, odd_parts: Singles, totals: Singles, walked: Singles) -> RowMean:
-        """From (outputs, pairs), (outputs, visits), and the pilot's contributions, (outputs, players, walks)."""
-        n_outputs, n, _ = walked.shape
+    def mean(self, odd_parts: Singles, totals: Singles, pilot: PilotFit) -> RowMean:
+        """From (outputs, pairs) and (outputs, visits)."""
+        n_outputs, n = len(totals), len(self.sample.seen) - 1
         values, variance = np.zeros((2, n_outputs, n + 1))
         factor = np.zeros((n_outputs, GROUPS, n + 1), np.float32)
         step = max(_MOST_CELLS // (len(self.sample.players) * n), 1)
         for part in (slice(start, start + step) for start in range(0, n_outputs, step)):
-            self._solve(odd_parts[part], totals[part], walked[part], values[part], variance[part], factor[part])
+            self._solve(odd_parts[part], totals[part], pilot.at(part), values[part], variance[part], factor[part])
 
         # An event may be rare for want of scenarios, or for want of coalitions in them.
         unvisited = (1 - self.visits.weights.sum()) / len(self.visits.weights)
-        n_tries = 1 / max(unvisited, 1 / max(len(self.sample.spans), len(self.sample.pairs) / _PAIRS_PER_TRY))
+        n_tries = 1 / max(unvisited, 1 / max(len(self.sample.order), len(self.sample.pairs) / _PAIRS_PER_TRY))
         return RowMean(values[:, :n], variance[:, :n], factor[..., :n], np.full((n_outputs, n), n_tries))
 
     def _solve(
-        self, odd_parts: Singles, totals: Singles, walked: Singles, values: Floats, variance: Floats, factor: Singles
+        self, odd_parts: Singles, totals: Singles, pilot: PilotFit, values: Floats, variance: Floats, factor: Singles
     ) -> None:
         """Fill the last three arrays."""
         visits, sample, regression = self.visits, self.sample, self.regression
         (n_outputs, n_visits), (n_draws, n_columns) = totals.shape, sample.players.shape
         seen = (sample.seen > 0.5).nonzero()[0]
-        g, unexplained, f = self._start(walked, seen)
+        g, unexplained = regression.gaps * pilot.slopes[..., None], pilot.unexplained.copy()
+        f = np.zeros(g.shape, np.float32)
+        f[..., n_visits : n_visits + pilot.contributions.shape[2]] = pilot.contributions
         of_draws = np.zeros((n_outputs, n_draws, n_columns), np.float32)
         weights = np.zeros(-(-n_draws // N_FOLDS) * N_FOLDS, np.float32)
         weights[:n_draws] = visits.precisions.repeat(visits.n_draws)
@@ -145,16 +130,6 @@ class Survey:
             errors *= (self.expansions * np.sqrt(1 - visits.chances)).astype(np.float32)
             variance += np.einsum("ojv,ojv->oj", errors, errors)
             factor += in_groups(errors.mT)
-
-    def _start(self, walked: Singles, seen: Ints) -> tuple[Singles, Singles, Singles]:
-        """The first g, which is a slope through the pilot; what it is taken to leave unexplained; and room for f."""
-        gaps, (n_outputs, n, n_walks) = self.regression.gaps, walked.shape
-        pilot = slice(len(self.expansions), len(self.expansions) + n_walks)
-        f = np.zeros((n_outputs, *gaps.shape), np.float32)
-        f[:, seen, pilot] = walked[:, seen]
-        slopes = (f[..., pilot] * gaps[:, pilot]).sum(axis=2) / (np.square(gaps[:, pilot]).sum(axis=1) + 1)
-        squares = np.square(f[..., pilot]).sum(axis=2)
-        return gaps * slopes[..., None], squares + (squares.sum(axis=1, keepdims=True) / n + 1e-12), f
 
     def _deviations(self, agreement: Floats) -> tuple[Singles, Singles]:
         """The last pass's trust, (outputs,), and its deviations, (outputs, draws). The estimate's variance is
