@@ -5,17 +5,20 @@ from math import comb
 
 import numpy as np
 import pytest
+from scipy.special import expit
 from truth import KNOWN, all_masks, brute_force, network, voting
 
 import shapband
 from shapband.core.index import Index
 from shapband.estimators.coalitions import Task
+from shapband.estimators.sparse.prior import Coalitions, Grid, SizeTables
 from shapband.estimators.surrogate import Surrogate
-from shapband.estimators.surrogate.calibration import MarginalDraws
+from shapband.estimators.surrogate.calibration import LeaderProbes
 from shapband.estimators.surrogate.learning import gradient_terms
 from shapband.estimators.surrogate.link import SigmoidLink
 from shapband.estimators.surrogate.process import OWN_SLOPES, SMOOTH, GamePosterior, Prior
 from shapband.estimators.surrogate.sizes import Sizes
+from shapband.estimators.surrogate.tilted import TiltedPrior, TiltedProcess
 
 both_indices = pytest.mark.parametrize("index", ["shapley", "banzhaf"])
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -138,20 +141,64 @@ def test_learning_follows_the_gradient_of_the_marginal_likelihood(field):
 
 @both_indices
 @pytest.mark.parametrize("n", [7, 8])
-def test_marginal_draws_are_unbiased_under_a_wrong_fit(index, n):
-    game, rng = network(n), np.random.default_rng(0)
-    z = np.r_[every_pair(n)[:1], rng.permutation(every_pair(n)[1:])[:5]]
+def test_probes_are_unbiased_for_the_leaders(index, n):
+    game, z = network(n), every_pair(n)
 
-    def odd_part(masks):
-        return (game(masks) - game(~masks))[:, None] / 2
+    def odd_part(z):
+        return (game(z > 0) - game(z < 0)) / 2
 
-    posterior, truth = GamePosterior(rich_prior(n, index), z, odd_part(z > 0)), brute_force(game, n, index)
-    draws = MarginalDraws(posterior, np.full(n, 4000), rng)
-    means, errors = np.array(
-        [(one.mean, one.standard_error) for one in draws.means(odd_part(draws.unseen)).values()]
-    ).T[0]
-    assert np.abs((posterior.values[:, 0] - truth) / errors).max() > 20
-    assert np.abs((means - truth) / errors).max() < 3.5
+    posterior, truth = GamePosterior(rich_prior(n, index), z[:1], odd_part(z[:1])[:, None]), brute_force(game, n, index)
+    posterior.values, posterior.z = np.arange(n)[:, None], z[:2]
+    probes = LeaderProbes(Index.of(index, n), np.random.default_rng(0))
+    probes.draw(posterior, 20_000)
+    probes.record(z)
+    assert len(probes) == 20_000 and np.isnan(probes.weights[:, :-3]).all()
+    # A fit that is 0 except at the pairs seen leaves these residuals, and has these values.
+    terms = probes.weights[:, -3:] * (odd_part(z)[probes.places] * (probes.places >= 0))[:, None]
+    fitted = posterior.prior.sizes.weights(z[:2]).T @ odd_part(z[:2])
+    errors = terms.std(axis=0) / np.sqrt(len(terms))
+    assert (np.abs(fitted[-3:] + terms.mean(axis=0) - truth[-3:]) < 3.5 * errors).all()
+    assert (np.abs(fitted - truth)[-3:] > 10 * errors).any()
+
+
+def test_leave_one_out_errors_and_added_sets_equal_refits():
+    prior, z = rich_prior(8, "shapley"), np.random.default_rng(0).permutation(every_pair(8))[:40]
+    y = np.random.default_rng(1).normal(size=(40, 2))
+    posterior = GamePosterior(prior, z, y).with_sets(np.arange(8) > np.array([[4], [0]]), np.array([0.5, 2]))
+    np.testing.assert_allclose(posterior.values, GamePosterior(posterior.prior, z, y).values, atol=1e-6)
+    without_first = GamePosterior(posterior.prior, z[1:], y[1:])
+    np.testing.assert_allclose(posterior.leave_one_out_errors[:1], y[:1] - without_first.predict(z[:1]), atol=1e-4)
+
+
+def test_the_tilted_process_has_the_gradient_and_the_mean_of_its_kernel():
+    rng, tables = np.random.default_rng(0), SizeTables(Index.of("shapley", 7))
+    z, relevance, f = rng.permutation(every_pair(7)), rng.dirichlet(np.ones(7)), rng.normal(size=(40, 2))
+    process, others = TiltedProcess(tables, relevance, z[:20], f), Coalitions.of(np.r_[z[20:], -z[20:]] > 0)
+    kernel = process.prior.parts(Grid(tables, others, process.seen))[-1]
+    np.testing.assert_allclose(process.predict(z[20:]), kernel @ process.dual, atol=1e-5)
+
+    def density(point):
+        return TiltedPrior(tables, relevance, point).log_posterior(Grid(tables, process.seen, process.seen), f)
+
+    point = rng.normal(size=len(process.prior.point)) / 2
+    differences = [density(point + step)[0] - density(point - step)[0] for step in 1e-4 * np.eye(len(point))]
+    np.testing.assert_allclose(density(point)[1], np.array(differences) / 2e-4, rtol=2e-3, atol=5e-3)
+
+
+@both_indices
+def test_averaging_lowers_the_error_on_a_saturated_probability(index):
+    gains = []
+    for seed in range(6):
+        rng, inner = np.random.default_rng(seed), network(12, seed)
+        slopes = 3 * rng.normal(size=12)
+
+        def game(masks, inner=inner, slopes=slopes):
+            return expit((masks - 0.5) @ slopes + 3 * inner(masks) - 3 * inner(np.full((1, 12), 0.5)))
+
+        run, truth = start(game, 12, index, seed), brute_force(game, 12, index)
+        play(run, game, 200)
+        gains.append(np.divide(*(np.sum((one.values[:, 0] - truth) ** 2) for one in (run.posterior, run.estimate()))))
+    assert np.mean(np.log(gains)) > np.log(1.2)
 
 
 def test_the_least_budget_is_at_most_four_a_player():

@@ -196,7 +196,7 @@ def cell_populations(n_players: int) -> Floats:
     return populations(n_players, paired=True).astype(float)[:, None] * shares
 
 
-class Cells(NamedTuple):
+class BandCells(NamedTuple):
     """Of a band of strata: by stratum, side (outside, inside) and player."""
 
     band: slice
@@ -222,7 +222,7 @@ class ComplementaryRun(StratifiedRun):
     def shares(self) -> Floats:
         return np.ones(len(self.counts))
 
-    def cells(self) -> Iterator[Cells]:
+    def cells(self) -> Iterator[BandCells]:
         """An empty cell takes the mean of its stratum over all players."""
         contributions = self.payoffs[:, 0] - self.payoffs[:, 1]
         stratum_means = self.means(contributions)
@@ -234,9 +234,9 @@ class ComplementaryRun(StratifiedRun):
                 # At half size both sides feed the same cell.
                 counts[-1], totals[-1], means[-1] = self.counts[-1], totals[-1] - totals[-1, ::-1], 0
             is_filled = counts[..., None] > 0
-            yield Cells(band, counts, np.where(is_filled, totals / counts.clip(1)[..., None], means[:, None, None]))
+            yield BandCells(band, counts, np.where(is_filled, totals / counts.clip(1)[..., None], means[:, None, None]))
 
-    def deviations(self, cells: Cells, shares: Floats) -> Iterator[tuple[Ints, Floats]]:
+    def deviations(self, cells: BandCells, shares: Floats) -> Iterator[tuple[Ints, Floats]]:
         """Strata within the band, and each pair's deviation from every player's cell mean.
 
         They are scaled so that a cell's squares sum to its share of the variance of its mean, s^2 / m.

@@ -302,5 +302,5 @@ def request_length(n_players: int) -> int:
 
 def chunks(length: int, width: int) -> list[slice]:
     """Slices of rows that make arrays of about CHUNK elements, yet tall enough for a fast matrix product."""
-    step = max(CHUNK // width, 256)
+    step = max(CHUNK // width, min(2**21 // width, 256), 16)
     return [slice(start, start + step) for start in range(0, length, step)]

@@ -46,6 +46,9 @@ class Coalitions(NamedTuple):
         z = 2.0 * masks - 1
         return cls(masks, z, z - z.mean(axis=1, keepdims=True), masks.sum(axis=1))
 
+    def some(self, rows: slice) -> "Coalitions":
+        return Coalitions(self.masks[rows], self.z[rows], self.c[rows], self.sizes[rows])
+
 
 class SizeTables:
     """The parts of the prior that depend on size, and what each size weighs in the values. Axes run from 0 to n."""
@@ -85,9 +88,8 @@ class Grid:
     """What the covariance between two sets of coalitions needs, whatever the parameters are."""
 
     def __init__(self, tables: SizeTables, rows: Coalitions, columns: Coalitions) -> None:
-        cells = np.ix_(rows.sizes, columns.sizes)
-        self.rows, self.columns, self.H, self.C = rows, columns, tables.H[cells], tables.C[cells]
-        self.end_slopes = tables.E[cells] * (rows.c @ columns.c.T) / tables.n
+        self.H, self.C, E = (table[rows.sizes].take(columns.sizes, 1) for table in (tables.H, tables.C, tables.E))
+        self.rows, self.columns, self.end_slopes = rows, columns, E * (rows.c / tables.n @ columns.c.T)
 
 
 class SparsePrior:

@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from shapband.core.protocol import Estimate
 from shapband.estimators.coalitions import Task
+from shapband.estimators.greedy import greedy_design
 from shapband.estimators.sparse.prior import N_AMPLITUDES, Coalitions, Grid, SizeTables, SparsePrior
 from shapband.estimators.variance import exactly, rare_event_variance, without_errors
 from shapband.support.arrays import Floats, Ints, Masks
@@ -20,9 +21,7 @@ from shapband.support.threads import limited
 
 # The chain amplifies rounding, which depends on the number of threads. One thread keeps runs repeatable.
 _one_thread = limited(ThreadpoolController().select(user_api="blas"), 1)
-GROWTH, LARGEST_ROUND, CANDIDATES = 0.3, 256, 500
-RANDOM_EVERY = 8
-"""A model that chose every coalition would never look where it is confidently wrong."""
+GROWTH, LARGEST_ROUND, CANDIDATES, RANDOM_EVERY = 0.3, 256, 500, 8
 SETTLED_WEIGHT = 0.03
 """What the variance of a player counts for, once a ranking goal has placed it."""
 DRAWS, BURN_IN, LEAPFROG_STEPS, ACCEPTANCE = 16, 5, 12, 0.75
@@ -115,7 +114,7 @@ class SparseRun:
         if not count:
             return candidates[:0]
         forecasts, covariance, with_values = self._moments(Coalitions.of(candidates))
-        picks = _choose(covariance, with_values, count)
+        picks = greedy_design(covariance, with_values, count, RANDOM_EVERY, 1e-7 * covariance.diagonal().max())[0]
         self.asked, self.forecasts = candidates[picks], self.payoffs.mean(axis=0) + self.spread * forecasts[picks]
         return self.asked
 
@@ -204,21 +203,3 @@ class SparseRun:
         mean, between = np.mean(means, axis=0), np.zeros((DRAWS, *within.shape[1:]))
         between[: len(means)] = (means - mean) / np.sqrt(len(means))
         return mean, np.r_[within, between]
-
-
-def _choose(covariance: Floats, with_values: Floats, count: int) -> list[int]:
-    """One by one, the candidates that most reduce the summed variance of the values. Fewer are a prefix of more.
-
-    Observing a payoff y reduces that sum by |cov(y, values)|^2 / var(y). Each pick adds a row to a Cholesky factor.
-    """
-    variance, least = covariance.diagonal().copy(), 1e-10 * covariance.diagonal().max()
-    factor, picks, free = np.zeros((count, len(variance))), [], np.ones(len(variance), bool)
-    for step in range(count):
-        variance = np.maximum(variance, least)
-        reductions = np.where(free, np.einsum("ij,ij->i", with_values, with_values) / variance, -1)
-        picks.append(pick := int(reductions.argmax() if (step + 1) % RANDOM_EVERY else free.argmax()))
-        free[pick], deviation = False, np.sqrt(variance[pick])
-        factor[step] = (covariance[pick] - factor[:step, pick] @ factor[:step]) / deviation
-        with_values -= np.outer(factor[step], with_values[pick] / deviation)
-        variance -= factor[step] ** 2
-    return picks

@@ -8,7 +8,9 @@ process      the prior's covariances, and the posterior of the values
 link         the prior's part for games that saturate
 learning     the prior's variances, fitted to the payoffs
 design       which pairs to evaluate next, before and after the last fit
-calibration  the error bar, and the test of the leading players
+tilted       a process on the whole game, which only predicts
+averaging    the average of the process with three of those
+calibration  the error bar, and the probes that test the fit
 run          the order in which all that happens
 pair_process, pair_run    the same for the interactions of pairs of players
 """
@@ -37,9 +39,9 @@ class Surrogate(CoalitionEstimator):
 
     Notes
     -----
-    The values are the posterior mean. Each round evaluates the complementary pairs that most reduce their posterior
-    variance. That variance is scaled by how well earlier fits forecast later ones, and the leading players are tested
-    on random marginal contributions before a goal is claimed.
+    Each round evaluates the complementary pairs that most reduce the values' posterior variance, and some random ones
+    that test the fit. The posterior mean is averaged with other models, on scales that suit probabilities. Its
+    variance is scaled by how well earlier fits forecast later ones.
 
     References
     ----------

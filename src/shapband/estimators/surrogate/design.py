@@ -1,25 +1,23 @@
 """Which pairs to evaluate: those that tell the fit most; and past the last fit, a random sample of its residuals."""
 
 import numpy as np
-from scipy.linalg import blas
 from scipy.sparse import csr_array
 
+from shapband.estimators.greedy import greedy_design
 from shapband.estimators.strata import Strata, StratifiedSample, is_ranked, masks_of, next_strata, pairs_of
 from shapband.estimators.surrogate.process import GamePosterior
 from shapband.estimators.surrogate.sizes import signs, size_of
 from shapband.estimators.variance import FACTOR_ROWS
-from shapband.support.arrays import Floats, Masks
+from shapband.support.arrays import Floats, Ints, Masks, pack
 
-LEAST_CANDIDATES = 600
-"""Their covariance matrix is built whole, so this sets the cost of the early rounds."""
-RANDOM_EVERY = 4
-"""A surrogate that chose every pair would never look where it is confidently wrong."""
+CANDIDATES = 600, 1600
+"""The fewest and the usual most in a round. Their covariance matrix is built whole, so these set its cost."""
 
 
 def candidate_pairs(posterior: GamePosterior, wanted: int, rng: np.random.Generator) -> Floats:
     """Unseen pairs, in random order: by Neyman's shares of the sizes, plus more of the sizes lately chosen."""
     sizes, z = posterior.prior.sizes, posterior.z
-    strata, count = _unseen_strata(z, rng), max(LEAST_CANDIDATES, 2 * wanted)
+    strata, count = unseen_strata(z, rng), max(int(np.clip(6 * wanted, *CANDIDATES)), 3 * wanted // 2)
     neyman = np.sqrt(sizes.scatter * posterior.prior.white)[1:]
     lately = np.bincount(size_of(z[len(z) // 2 :]), minlength=len(sizes.counts))[1:]
     shares = neyman / neyman.sum() + 0.5 * lately / max(lately.sum(), 1) + 1e-9
@@ -29,38 +27,13 @@ def candidate_pairs(posterior: GamePosterior, wanted: int, rng: np.random.Genera
     return signs(masks_of(rng.permutation(drawn), sizes.n_players))
 
 
-def choose_pairs(posterior: GamePosterior, candidates: Floats, count: int) -> tuple[Floats, float]:
-    """A greedy A-optimal design: the pairs chosen, and how far they reduce the values' summed variance at a scale of 1.
-
-    Seeing y(z) reduces it by |Cov(y(z), values)|^2 / Var(y(z)). After each pick, both are conditioned on it by one
-    step of a Cholesky factorisation. So fewer picks are a prefix of more.
-    """
+def choose_pairs(posterior: GamePosterior, candidates: Floats, count: int, random_every: int) -> tuple[Floats, float]:
+    """The pairs chosen, and how far they reduce the values' summed variance at a scale of 1."""
     prior = posterior.prior
     whitened = posterior.whiten(prior.kernel(candidates, posterior.z).T)
     covariance = prior.gram(candidates) - whitened.T @ whitened
     cross = prior.cross_covariance(candidates) - whitened.T @ posterior.whitened_cross_covariance
-    cross = np.asfortranarray(cross, np.float32)
-    variance, least_variance = np.diag(covariance).copy(), prior.noise(candidates) / 2
-    cholesky = np.zeros((count, len(candidates)), np.float32)
-    picks, is_free, total = [], np.ones(len(candidates), bool), 0.0
-    for step in range(count):
-        variance = np.maximum(variance, least_variance)
-        reductions = np.einsum("ij,ij->i", cross, cross) / variance
-        if not step:
-            most_reduction = max(posterior.summed_variance(candidates), reductions.max())
-        # Rounding can imply a reduction beyond the variance that there is, or a correlation beyond 1. Either would
-        # grow at every step.
-        if len(impossible := np.flatnonzero(reductions > most_reduction)):
-            cross[impossible], reductions[impossible] = 0, 0
-        pick = np.where(is_free, reductions, -1).argmax() if (step + 1) % RANDOM_EVERY else is_free.argmax()
-        picks.append(pick)
-        is_free[pick] = False
-        total += reductions[pick]
-        deviation = np.sqrt(variance)
-        column = (covariance[pick] - cholesky[:step, pick] @ cholesky[:step]) / deviation[pick]
-        cholesky[step] = np.clip(column, -deviation, deviation)
-        cross = blas.sger(-1 / deviation[pick], cholesky[step], cross[pick].copy(), a=cross, overwrite_a=True)
-        variance -= cholesky[step] ** 2
+    picks, total = greedy_design(covariance, cross, count, random_every, prior.noise(candidates) / 2)
     return candidates[picks], total
 
 
@@ -73,7 +46,7 @@ class ResidualSample:
 
     def __init__(self, posterior: GamePosterior, rng: np.random.Generator) -> None:
         self.posterior, self.sizes = posterior, posterior.prior.sizes
-        strata, self.sign_rng = _unseen_strata(posterior.z, rng), rng.spawn(1)[0]
+        strata, self.sign_rng = unseen_strata(posterior.z, rng), rng.spawn(1)[0]
         self.populations = self.sizes.counts - np.r_[1, strata.counts]
         self.unseen_share = self.populations / self.sizes.counts
         # Neyman's shares for residuals that are alike in every size: the surrogate may not know where it errs.
@@ -126,7 +99,18 @@ class ResidualSample:
         )
 
 
-def _unseen_strata(z: Floats, rng: np.random.Generator) -> Strata:
+def first_places(masks: Masks) -> Ints:
+    """For each mask, the position of the first that equals it."""
+    firsts: dict[bytes, int] = {}
+    return np.array([firsts.setdefault(key.tobytes(), k) for k, key in enumerate(pack(masks))], np.intp)
+
+
+def unseen_among(seen: Floats, z: Floats) -> Floats:
+    """The distinct pairs of z that are not among those seen, in their order."""
+    return z[first_places(np.r_[seen, z] > 0)[len(seen) :] == len(seen) + np.arange(len(z))]
+
+
+def unseen_strata(z: Floats, rng: np.random.Generator) -> Strata:
     n = z.shape[1]
     strata = Strata(n, rng, paired=True)
     sizes = size_of(z)

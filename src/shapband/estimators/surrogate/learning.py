@@ -16,25 +16,24 @@ import numpy as np
 from scipy.linalg import lapack
 from scipy.special import gammaln
 
-from shapband.estimators.strata import chunks
 from shapband.estimators.surrogate import process as parts
-from shapband.estimators.surrogate.process import GamePosterior, overlap, parities
+from shapband.estimators.surrogate.process import GamePosterior, blocks, parities
 from shapband.estimators.surrogate.sizes import centred, size_of
 from shapband.support.arrays import Floats, Ints, Masks, pack
 
 AMPLITUDE_PRECISION, RELEVANCE_PRECISION, ORDER_PRECISION = 1 / 9, 0.45, 1.0
 """Of the normal hyperpriors on the logarithms."""
-FIRST_STEPS, STEPS_BY_PAIRS = 12, {200: 6, 400: 4, 1000: 3, 1700: 2}
-"""Up to so many pairs, so many steps a round. Beyond, the variances have settled and only interactions are added."""
+STEPS_BY_PAIRS = {200: 6, 400: 4, 1000: 3, 1700: 2}
+"""Up to so many pairs, so many steps a round, and twice that in the first. Beyond, only interactions are added."""
 MOST_MOVE, MOST_ORDER_MOVE = 3, 0.7
 """The largest step in a log variance, and in the log order."""
 LEAST_ORDER, MOST_ORDER = 0.5, 30
 """At a lower order the smooth part would stand in for the linear one, and its rounding would pass for signal."""
 END_SLOPE_SHARE = 0.3
 """A few small coalitions cannot tell slopes from noise, and a fit that assumed noise would never ask for more."""
-MOST_SETS, LEAST_SCORE = 400, 3.0
+MOST_SETS, LEAST_SCORE = 600, 4.0
 """The most single interactions, and the squared z-score under which one is dropped."""
-N_SEARCHED, N_PARENTS, N_CHILDREN, N_CANDIDATES = 128, 40, 30, 300
+N_SEARCHED, N_PARENTS, N_CHILDREN, N_CANDIDATES = 128, 120, 30, 600
 """The width of the search for interactions: see `_candidate_sets`."""
 
 
@@ -54,9 +53,9 @@ def learn(posterior: GamePosterior, is_first: bool) -> GamePosterior:
     if not posterior.scale.any():
         return posterior
     usual = next((steps for most, steps in STEPS_BY_PAIRS.items() if len(posterior.z) <= most), 0)
-    n_steps = FIRST_STEPS if is_first else usual
-    for step in range(max(n_steps, 1)):
-        if step in (0, 3) and not is_first:
+    n_steps = max(usual, 1) * 2 if is_first else usual
+    for step in range(max(n_steps, 2)):
+        if step in (0, max(n_steps // 2, 1)) and not is_first:
             posterior = _add_interactions(posterior)
         if n_steps:
             posterior = _update_variances(posterior)
@@ -118,39 +117,43 @@ def gradient_terms(posterior: GamePosterior) -> GradientTerms:
     """For each part P: the sum of P times alpha alpha', and of P times K^-1, elementwise. No P is ever built whole."""
     prior, z = posterior.prior, posterior.z
     (count, n), size, theta = z.shape, size_of(z), prior.theta
-    precision = lapack.dpotri(posterior.cholesky, lower=True)[0]
-    precision = precision + precision.T
-    precision[np.diag_indices(count)] /= 2
+    upper_precision = lapack.dpotri(posterior.cholesky, lower=True)[0].T
     # Outputs count by their size, as they do in a goal.
     scale = posterior.scale[posterior.scale > 0] / posterior.scale.max()
     alpha = posterior.dual_coefficients[:, posterior.scale > 0] * scale / np.linalg.norm(scale)
 
-    # The parts that are not sums of features, in single precision, a few rows at a time.
+    # The parts that are not sums of features, in single precision, a few rows at a time. All are symmetric,
+    # so the upper triangle counts twice.
     in_size = np.eye(len(prior.white))[size]
     z32, centred32, in_size32, alpha32, own_slope32 = (
         array.astype(np.float32) for array in (z, centred(z), in_size, alpha, prior.own_slope[:, size])
     )
     smooth, smooth_by_player, own_slopes = np.zeros(2), np.zeros((2, n)), np.zeros((2, n))
     shared_slopes = np.zeros((2, *prior.shared_slope.shape))
-    for rows in chunks(count, count):
-        plus, minus = prior.smooth(z[rows], z)
-        odd, even, overlaps = plus - minus, plus + minus, overlap(z[rows], z)
-        for term, weights in enumerate((np.dot(alpha32[rows], alpha32.T), precision[rows].astype(np.float32))):
-            smooth[term] += np.einsum("ij,ij->i", weights, odd).sum(dtype=float)
-            smooth_by_player[term] += (weights * even @ z32 * z[rows]).sum(axis=0)
-            by_player = weights * own_slope32[size[rows]] @ centred32 * centred32[rows]
-            own_slopes[term] += by_player.sum(axis=0) * prior.relevance
-            shared_slopes[term] += in_size[rows].T @ (weights * overlaps @ in_size32)
+    for rows in blocks(count, count):
+        columns = slice(rows.start, None)
+        plus, minus = prior.smooth(z[rows], z32[columns])
+        odd, even, overlaps = plus - minus, plus + minus, centred32[rows] @ centred32[columns].T
+        own_slope = own_slope32[size[rows], columns]
+        both = np.dot(alpha32[rows], alpha32[columns].T), upper_precision[rows, columns].astype(np.float32)
+        height = len(odd)
+        for term, weights in enumerate(both):
+            weights[:, :height] *= np.tri(height, dtype=np.float32).T - np.eye(height, dtype=np.float32) / 2
+            smooth[term] += 2 * np.einsum("ij,ij->i", weights, odd).sum(dtype=float)
+            smooth_by_player[term] += 2 * (weights * even @ z32[columns] * z[rows]).sum(axis=0)
+            by_player = weights * own_slope @ centred32[columns] * centred32[rows]
+            own_slopes[term] += 2 * by_player.sum(axis=0) * prior.relevance
+            shared_slopes[term] += 2 * in_size32[rows].T @ (weights * overlaps @ in_size32[columns])
     smooth_by_player = theta * (smooth_by_player - theta * smooth[:, None]) / (1 + theta)
 
     # For a feature f, P is its variance times f f'. The curves' features are the indicators of the sizes.
     features, n_features = np.c_[prior.features(z), in_size], len(prior.feature_variances)
-    projected, solved = features.T @ alpha, precision @ features
-    by_feature = np.array([(projected**2).sum(axis=1), np.einsum("ij,ij->j", solved, features)])
+    projected, whitened = features.T @ alpha, posterior.whiten(features)
+    by_feature = np.array([(projected**2).sum(axis=1), np.einsum("ij,ij->j", whitened, whitened)])
     by_feature = by_feature[:, :n_features] * prior.feature_variances
     linear, sparse, link = np.split(by_feature, [n, n + len(prior.sparse_sets)], axis=1)
-    curves = np.array([projected[n_features:] @ projected[n_features:].T, in_size.T @ solved[:, n_features:]])
-    diagonal = np.array([(alpha**2).sum(axis=1), np.diag(precision)])
+    curves = np.array([part @ part.T for part in (projected[n_features:], whitened.T[n_features:])])
+    diagonal = np.array([(alpha**2).sum(axis=1), upper_precision.diagonal()])
 
     amplitudes = np.zeros((2, len(prior.amplitudes)))
     amplitudes[:, parts.CURVES] = np.einsum("sab,kab->sk", curves, prior.shapes.curves)
@@ -181,7 +184,7 @@ def _add_interactions(posterior: GamePosterior) -> GamePosterior:
     features = parities(z, candidates)
     whitened = posterior.whiten(features)
     gram, quality = whitened.T @ whitened, alpha @ features
-    threshold = _threshold(np.log(prior.relevance) @ candidates.T, candidates.sum(axis=1))
+    threshold = _threshold(np.log(prior.relevance) @ candidates.T, candidates.sum(axis=1), len(known))
     least_sparsity, noise = 1e-6 * np.abs(np.diag(gram)), 1.0
     chosen, variances = [], []
     for _ in range(min(min(MOST_SETS, len(z) // 3) - len(prior.sparse_sets), len(candidates))):
@@ -197,29 +200,29 @@ def _add_interactions(posterior: GamePosterior) -> GamePosterior:
         regression = gram[best] / precision
         noise = max(noise - quality[best] ** 2 / precision / len(z), 0.05)
         quality = quality - regression * quality[best]
-        gram = gram - np.outer(gram[best], regression)
+        gram -= np.outer(gram[best], regression)
         threshold[best] = np.inf
-    if not chosen:
-        return posterior
-    sets = np.r_[prior.sparse_sets, candidates[chosen]]
-    prior = replace(prior, sparse_sets=sets, sparse_variances=np.r_[prior.sparse_variances, variances])
-    return GamePosterior(prior, z, posterior.y)
+    return posterior.with_sets(candidates[chosen], np.array(variances)) if chosen else posterior
 
 
-def _threshold(log_relevance: Floats, orders: Ints) -> Floats:
-    """The squared z-score that a set needs: more, the rarer it is among draws of players by relevance."""
-    return np.where(orders > 1, np.maximum(1 - 1.5 * (log_relevance + gammaln(orders + 1)), 4), np.inf)
+def _threshold(log_relevance: Floats, orders: Ints, n_known: int) -> Floats:
+    """The squared z-score that a set needs. It grows as the set's prior odds fall.
+
+    Those are its chance among draws of players by relevance, times the number of sets that the game has shown so far.
+    """
+    log_odds = log_relevance + gammaln(np.arange(orders.max(initial=0) + 1) + 1)[orders] + np.log1p(n_known)
+    return np.where(orders > 1, np.maximum(2.5 - 1.5 * log_odds, LEAST_SCORE), np.inf)
 
 
 def _candidate_sets(z: Floats, alpha: Floats, relevance: Floats, roots: Masks, known: Masks) -> Masks:
     """New sets whose parities correlate with what is still unexplained, best first.
 
-    The parents are the first N_PARENTS `roots`, and as many `known` sets, which come strongest first. A child is its
-    parent with two of the N_SEARCHED leading players added or removed. Each parent offers its best N_CHILDREN.
+    The parents are the first N_PARENTS `known` sets, which come strongest first, and a third as many `roots`. A child
+    is its parent with two of the N_SEARCHED leading players added or removed. Each parent offers its best N_CHILDREN.
     """
     n = len(relevance)
     leaders, log_relevance = np.argsort(-relevance)[:N_SEARCHED], np.log(relevance)
-    parents = np.r_[roots[:N_PARENTS], known[:N_PARENTS]]
+    parents = np.r_[roots[: N_PARENTS // 3], known[:N_PARENTS]]
     signs = z[:, leaders].astype(np.float32)
     weighted = (parities(z, parents).T * alpha).astype(np.float32)
     i, j = np.triu_indices(len(leaders), 1)
@@ -229,7 +232,9 @@ def _candidate_sets(z: Floats, alpha: Floats, relevance: Floats, roots: Masks, k
     orders = parents.sum(axis=1)[:, None] + 2 - 2 * parents[:, first] - 2 * parents[:, second]
     # Most sets explain nothing, so their mean square turns the rest into squared z-scores.
     scores = squares / (squares.mean(axis=1, keepdims=True) + 1e-300)
-    scores -= _threshold(toggled[:, first] + toggled[:, second] + (parents @ log_relevance)[:, None], orders)
+    scores -= _threshold(
+        toggled[:, first] + toggled[:, second] + (parents @ log_relevance)[:, None], orders, len(known)
+    )
     best = np.argpartition(-scores, min(N_CHILDREN, len(i) - 1), axis=1)[:, :N_CHILDREN]
     parent, pair = np.repeat(np.arange(len(parents)), best.shape[1]), best.ravel()
     children = parents[parent] ^ (np.arange(n) == first[pair, None]) ^ (np.arange(n) == second[pair, None])

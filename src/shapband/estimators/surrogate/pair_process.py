@@ -96,7 +96,7 @@ class PairPrior(Prior):
 
     @cached_property
     def feature_variances(self) -> Floats:
-        link = self.amplitudes[parts.LINK] * np.r_[ALONG * self.relevance, WAVE_VARIANCES] if self.link else []
+        link = self.amplitudes[parts.LINK] * np.r_[self.relevance, WAVE_VARIANCES] if self.link else []
         return np.r_[self.amplitudes[parts.LINEAR] * self.relevance, self.sparse_variances, link]
 
     @cached_property
@@ -122,7 +122,7 @@ class PairPrior(Prior):
             found.append(wave_pairs(angles, amplitudes[:, None], sizes.index.name, sizes.pairs.index)[:, first, second])
         return np.vstack(found)
 
-    def smooth(self, a: Floats, b: Floats) -> tuple[Singles, Singles]:
+    def smooth(self, a: Floats, b: Floats | Singles) -> tuple[Singles, Singles]:
         plus, minus = super().smooth(a, b)
         return plus, np.multiply(minus, -self.sizes.parity, out=minus)
 
@@ -164,9 +164,3 @@ class PairPrior(Prior):
         out += sizes.pair_slope @ self.own_slope @ sizes.pair_slope * own
         out += sizes.pair_slope @ self.shared_slope @ sizes.pair_slope * (2 - 4 / n)
         return out + sizes.pair_level @ self.curve @ sizes.pair_level + self.white / sizes.counts @ sizes.scatter
-
-    def summed_variance(self, z: Floats, unseen: Floats) -> float:
-        return float(self.value_variances().sum())
-
-
-ALONG = 1.0

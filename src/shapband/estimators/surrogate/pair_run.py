@@ -11,7 +11,7 @@ from shapband.core.protocol import Estimate
 from shapband.estimators.coalitions import Task
 from shapband.estimators.strata import chunks
 from shapband.estimators.surrogate import calibration
-from shapband.estimators.surrogate.design import ResidualSample, candidate_pairs, choose_pairs
+from shapband.estimators.surrogate.design import ResidualSample, choose_pairs
 from shapband.estimators.surrogate.learning import learn
 from shapband.estimators.surrogate.pair_process import EVEN, ODD, PairPrior, Score, SplitSizes
 from shapband.estimators.surrogate.process import GamePosterior
@@ -47,7 +47,7 @@ class PairPart:
 
     def expect(self, z: Floats) -> None:
         """Note how far the fit expects these splits to move the pairs."""
-        posterior, reduction = self.posterior, choose_pairs(self.posterior, z, len(z))[1]
+        posterior, reduction = self.posterior, choose_pairs(self.posterior, z, len(z), 1)[1]
         self.forecast = calibration.Forecast(len(posterior.z) - 1, posterior.values, reduction * posterior.scale**2)
 
     def add(self, masks: Masks, payoffs: Floats) -> None:
@@ -68,7 +68,7 @@ class PairPart:
 
         assert isinstance(posterior.prior, PairPrior)
         values, explained = posterior.values, np.square(posterior.whitened_cross_covariance).sum(axis=0)[:, None]
-        inflation = calibration.variance_inflation(values, len(z) - 1, self.forecasts)
+        inflation = calibration.variance_inflation(values, calibration.recent(self.forecasts, len(z) - 1))
         variance = np.maximum(posterior.prior.value_variances()[:, None] - explained, 0) * posterior.scale**2
         z_squared = values**2 / (explained * posterior.scale**2 + 1e-300)
         tails = np.maximum((TAIL_DOF + z_squared) / (TAIL_DOF + 1), 1)
@@ -87,6 +87,9 @@ class PairPart:
 
 
 class PairSurrogateRun(SurrogateRun):
+    random_every = 4
+    """Interactions hide better than values do, and only random picks can expose a wrong one."""
+
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         assert task.pairs
@@ -98,8 +101,8 @@ class PairSurrogateRun(SurrogateRun):
             if widest < self.n_players:
                 return super()._design(wanted, count)
         posterior = self.parts[0].posterior
-        self.candidates = candidate_pairs(posterior, wanted, self.task.rng)
-        chosen = choose_pairs(posterior, self.candidates, min(count, len(self.candidates)))[0]
+        self.candidates = self._candidates(posterior, wanted)
+        chosen = choose_pairs(posterior, self.candidates, min(count, len(self.candidates)), self.random_every)[0]
         self._choose(chosen, len(chosen))  # for the forecasts alone
         return chosen
 

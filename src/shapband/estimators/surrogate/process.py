@@ -144,12 +144,12 @@ class Prior:
 
     @cached_property
     def feature_values(self) -> Floats:
-        """(features, players). A product of k signs gives each of its players twice the mean of u^(k - 1)."""
+        """(features after the linear ones, players). A product of k signs gives each twice the mean of u^(k - 1)."""
         nodes, weights = self.sizes.quadrature(N_NODES)
         orders = self.sparse_sets.sum(axis=1)
         sparse = 2 * self.sparse_sets * (nodes ** (orders[:, None] - 1) @ weights)[:, None]
         link = [] if self.link_values is None else [self.link_values]
-        return np.vstack([2 * np.eye(self.sizes.n_players), sparse, *link])
+        return np.vstack([sparse, *link])
 
     def link_noise(self, z: Floats) -> Floats:
         return self.amplitudes[LINK_WHITE] * self.link.sensitivity(z) ** 2 if self.link else np.zeros(len(z))
@@ -158,37 +158,39 @@ class Prior:
         """The variance of each y(z) that no other pair shares."""
         return self.white[size_of(z)] + self.link_noise(z)
 
-    def smooth(self, a: Floats, b: Floats) -> tuple[Singles, Singles]:
+    def smooth(self, a: Floats, b: Floats | Singles) -> tuple[Singles, Singles]:
         """The products over players of (1 + theta a b) / (1 + theta) and of (1 - theta a b) / (1 + theta).
 
         For a sign x, 1 + theta x is proportional to exp(x artanh theta), so both come from one matrix product.
         """
         rates = np.arctanh(self.theta)
         scale = np.float32(self.amplitudes[SMOOTH] * np.exp(-rates.sum()))
-        plus = (a * rates).astype(np.float32) @ b.astype(np.float32).T
+        plus = (a * rates).astype(np.float32) @ b.astype(np.float32, copy=False).T
         minus = scale / np.exp(plus, out=plus)
         return np.multiply(plus, scale, out=plus), minus
 
-    def kernel(self, a: Floats, b: Floats) -> Floats:
-        """Cov(y(a), y(b)) for distinct pairs."""
+    def kernel(self, a: Floats, b: Floats, is_upper: bool = False) -> Floats:
+        """Cov(y(a), y(b)) for distinct pairs. With `is_upper`, only the upper triangle is sure to be filled in."""
         size_a, size_b = size_of(a), size_of(b)
-        left = np.c_[self.features(a) * self.feature_variances, self.curve[size_a]]
-        out = left @ np.c_[self.features(b), np.eye(len(self.curve))[size_b]].T
+        features_a, features_b = self.features(a) * self.feature_variances, self.features(b)
+        curve = self.curve[:, size_b]
         shared_slope = self.shared_slope.astype(np.float32)[:, size_b]
         own_slope = self.own_slope.astype(np.float32)[:, size_b]
-        centred_b = centred(b).astype(np.float32).T
-        for rows in chunks(len(a), len(b)):
-            part, minus = self.smooth(a[rows], b)
+        centred_a, centred_b = centred(a).astype(np.float32), centred(b).astype(np.float32)
+        out, b, relevance = np.zeros((len(a), len(b))), b.astype(np.float32), self.relevance.astype(np.float32)
+        for rows in blocks(len(a), len(b)):
+            columns, size = slice(rows.start if is_upper else 0, None), size_a[rows]
+            part, minus = self.smooth(a[rows], b[columns])
             part -= minus
-            part += shared_slope[size_a[rows]] * overlap(a[rows], b)
-            part += own_slope[size_a[rows]] * ((centred(a[rows]) * self.relevance).astype(np.float32) @ centred_b)
-            out[rows] += part
+            part += shared_slope[size, columns] * (centred_a[rows] @ centred_b[columns].T)
+            part += own_slope[size, columns] * ((centred_a[rows] * relevance) @ centred_b[columns].T)
+            out[rows, columns] = features_a[rows] @ features_b[columns].T + curve[size, columns] + part
         return out
 
-    def gram(self, z: Floats) -> Floats:
+    def gram(self, z: Floats, is_upper: bool = False) -> Floats:
         """K = Cov(y(z), y(z))."""
-        out = self.kernel(z, z)
-        out[np.diag_indices(len(z))] += self.noise(z)
+        out = self.kernel(z, z, is_upper)
+        out.flat[:: len(z) + 1] += self.noise(z)
         return out
 
     def cross_covariance(self, z: Floats) -> Floats:
@@ -198,7 +200,8 @@ class Prior:
         theta_i z_i prod_{j != i} (1 + u theta_j z_j).
         """
         sizes, size, theta = self.sizes, size_of(z), self.theta
-        out = (self.features(z) * self.feature_variances) @ self.feature_values
+        weighted, n = self.features(z) * self.feature_variances, sizes.n_players
+        out = 2 * weighted[:, :n] + weighted[:, n:] @ self.feature_values
         out += (self.curve @ sizes.level)[size, None] + (self.shared_slope @ sizes.slope)[size, None] * centred(z)
         out += (self.own_slope @ sizes.slope)[size, None] * centred(centred(z) * self.relevance)
         out += self.noise(z)[:, None] * sizes.weights(z)
@@ -222,20 +225,19 @@ class Prior:
         log_derivatives = theta / (1 + x * theta)
         out = (log_derivatives * x).T * products @ log_derivatives
         np.fill_diagonal(out, products @ log_derivatives)
-        out += self.feature_values.T * self.feature_variances @ self.feature_values
+        out += np.diag(4 * self.feature_variances[:n])
+        out += self.feature_values.T * self.feature_variances[n:] @ self.feature_values
         out += sizes.slope @ self.own_slope @ sizes.slope * centred(centred(np.diag(self.relevance)).T)
 
         size, count = size_of(unseen), len(self.white)
         white = self.white + np.bincount(size, self.link_noise(unseen), count) / np.bincount(size, None, count).clip(1)
-        seen = sizes.weights(z)
-        out += seen.T * (self.noise(z) - white[size_of(z)]) @ seen
+        if self.link:
+            seen = sizes.weights(z)
+            out += seen.T * (self.noise(z) - white[size_of(z)]) @ seen
         # The other parts treat all players alike, so they are a constant plus a multiple of the centring matrix.
         out += sizes.level @ self.curve @ sizes.level + white / sizes.counts @ sizes.level**2
         of_contrasts = sizes.slope @ self.shared_slope @ sizes.slope + white / sizes.counts @ sizes.scatter
         return out + of_contrasts * (np.eye(n) - 1 / n)
-
-    def summed_variance(self, z: Floats, unseen: Floats) -> float:
-        return float(np.trace(self.value_covariance(z, unseen)))
 
 
 class GamePosterior:
@@ -245,19 +247,21 @@ class GamePosterior:
     scale^2 (V - (L^-1 G)' (L^-1 G)). Outputs share one prior, up to a `scale` each.
     """
 
-    def __init__(self, prior: Prior, z: Floats, y: Floats) -> None:
-        for _ in range(JITTER_TRIES):
-            self.cholesky, failed = lapack.dpotrf(prior.gram(z).T, lower=True, overwrite_a=True)
-            if not failed:
-                break
-            prior = replace(prior, jitter=10 * prior.jitter)
-        else:
-            raise np.linalg.LinAlgError("The surrogate cannot be fitted to these payoffs. Use method='kernel'.")
-        self.prior, self.z, self.y = prior, z, y
+    def __init__(self, prior: Prior, z: Floats, y: Floats, cholesky: Floats | None = None) -> None:
+        self.prior, self.cholesky = _factorised(prior, z) if cholesky is None else (prior, cholesky)
+        self.z, self.y = z, y
         self.whitened_residuals = self.whiten(y)
         """(pairs, outputs): how far each y lies from what the pairs before it predicted, in standard deviations."""
         self.scale = np.sqrt(np.mean(self.whitened_residuals**2, axis=0))
         """(outputs,): the maximum-likelihood factor on the prior's standard deviation."""
+
+    def with_sets(self, sets: Masks, variances: Floats) -> "GamePosterior":
+        """With more single interactions. K gains B'B, so L' becomes the R of a QR factorisation of L' over B."""
+        prior, B = self.prior, (parities(self.z, sets) * np.sqrt(variances)).T
+        upper = lapack.dtpqrt(0, min(32, len(self.z)), self.cholesky.T, B)[0]
+        all_sets, all_variances = np.r_[prior.sparse_sets, sets], np.r_[prior.sparse_variances, variances]
+        prior = replace(prior, sparse_sets=all_sets, sparse_variances=all_variances)
+        return GamePosterior(prior, self.z, self.y, np.asfortranarray(upper.T))
 
     def whiten(self, columns: Floats) -> Floats:
         """L^-1 times the columns."""
@@ -278,14 +282,16 @@ class GamePosterior:
     def values(self) -> Floats:
         return self.whitened_cross_covariance.T @ self.whitened_residuals
 
+    @cached_property
+    def leave_one_out_errors(self) -> Floats:
+        """(pairs, outputs): each y less its prediction from all the others (Rasmussen and Williams, equation 5.12)."""
+        inverse = lapack.dtrtri(self.cholesky, lower=True)[0]
+        return self.scale * self.dual_coefficients / np.einsum("ij,ij->j", inverse, inverse)[:, None]
+
     def covariance(self, unseen: Floats) -> Floats:
         """Of the values, at a scale of 1."""
         explained = self.whitened_cross_covariance.T @ self.whitened_cross_covariance
         return self.prior.value_covariance(self.z, unseen) - explained
-
-    def summed_variance(self, unseen: Floats) -> float:
-        """The trace of that."""
-        return self.prior.summed_variance(self.z, unseen) - float(np.square(self.whitened_cross_covariance).sum())
 
     def predict(self, unseen: Floats) -> Floats:
         """The mean of y at other pairs, scale kernel(unseen, z) alpha.
@@ -299,7 +305,7 @@ class GamePosterior:
         slopes = prior.shared_slope @ by_size + prior.own_slope @ by_size * prior.relevance
         slopes -= slopes.mean(axis=2, keepdims=True)
         coefficients = prior.feature_variances[:, None] * (prior.features(z).T @ alpha)
-        out = np.empty((len(unseen), alpha.shape[1]))
+        out, z = np.empty((len(unseen), alpha.shape[1])), z.astype(np.float32)
         for rows in chunks(len(unseen), len(z)):
             part, size = unseen[rows], size_of(unseen[rows])
             plus, minus = prior.smooth(part, z)
@@ -309,9 +315,20 @@ class GamePosterior:
         return out * self.scale
 
 
-def overlap(a: Floats, b: Floats) -> Singles:
-    """c(a) . c(b) for every two pairs. Centring one side is enough."""
-    return centred(a).astype(np.float32) @ b.astype(np.float32).T
+def _factorised(prior: Prior, z: Floats) -> tuple[Prior, Floats]:
+    """The prior with as much jitter as it needs, and L."""
+    for _ in range(JITTER_TRIES):
+        cholesky, failed = lapack.dpotrf(prior.gram(z, is_upper=True).T, lower=True, overwrite_a=True)
+        if not failed:
+            return prior, cholesky
+        prior = replace(prior, jitter=10 * prior.jitter)
+    raise np.linalg.LinAlgError("The surrogate cannot be fitted to these payoffs. Use method='kernel'.")
+
+
+def blocks(n_rows: int, n_columns: int) -> list[slice]:
+    """Slices of rows that stay in cache, and that fit a triangle closely."""
+    step = max(2**15 // n_columns, n_columns // 16, 96)
+    return [slice(start, start + step) for start in range(0, n_rows, step)]
 
 
 def parities(z: Floats, sets: Masks) -> Floats:
