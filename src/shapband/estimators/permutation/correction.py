@@ -32,6 +32,8 @@ class Sample(NamedTuple):
 class Settings(NamedTuple):
     """What a pass takes from the passes before it."""
 
+    number: int  # of the pass. The first has no cubic terms
+    is_first: bool  # whether no pass for any output has gone before
     trust: float  # the weight of another whole draw in a draw's h, where g has 1
     weights: Singles  # (visits,): one over the squared spread
     coefficients: Singles  # (2, draws): of the cubic terms
@@ -41,6 +43,7 @@ class Settings(NamedTuple):
 class Found(NamedTuple):
     """What a pass gives."""
 
+    second_terms: Singles  # (pairs,): the second cubic term, which is the same in every pass
     of_draws: Singles  # (draws, columns): k h + the sum of A_i r_i. It comes with those of the pass before
     of_visits: Singles  # (players, visits): f
     sums: Singles  # (rows, draws): as `cubics` lays them out
@@ -73,6 +76,7 @@ def correct(
     for visit in range(len(totals)):
         # Complete g, and sum how far the visit's draws were from that in the pass before.
         first, last = sample.first_draws[visit], sample.first_draws[visit + 1]
+        borrows = settings.number > 0 and last - first > 1
         lack, openness, covered = totals[visit], TINY * TINY, np.float32(0)
         span = span_squares = n_active = TINY
         for column in range(len(h)):
@@ -91,7 +95,7 @@ def correct(
             others[j] = found.of_visits[j, visit] = 0
         for draw in range(first, last):
             covered += sample.shares[draw]
-            for column in range(len(h) if last - first > 1 else 0):
+            for column in range(len(h) if borrows else 0):
                 j = players[draw, column]
                 found.of_draws[draw, column] -= sample.shares[draw] * completed[j]
                 others[j] += found.of_draws[draw, column]
@@ -101,19 +105,19 @@ def correct(
             known = covered - sample.shares[draw] if covered - sample.shares[draw] > 1 else np.float32(1)
             trust = n_active * settings.trust / (openness + TINY)
             total = products = own_squares = np.float32(0)
-            for column in range(len(h)):
+            for column in range(len(h) if borrows else 0):
                 j, own = players[draw, column], found.of_draws[draw, column]
-                other = others[j] - own if last - first > 1 else np.float32(0)
+                other = others[j] - own
                 h[column] = other * (trust * doubt[j] / (known * trust * doubt[j] + np.float32(1)))
                 total += h[column]
                 products += own * other
                 own_squares += own * own
             found.agreement[0] += settings.weights[visit] * products
-            found.agreement[1] += settings.weights[visit] * own_squares * (last - first > 1)
+            found.agreement[1] += settings.weights[visit] * own_squares
             excess, total, total_squares, length = total / openness, TINY, TINY, TINY
             for column in range(len(h)):
                 j = players[draw, column]
-                own = h[column] = h[column] + completed[j] - excess * doubt[j]
+                own = h[column] = completed[j] + (h[column] - excess * doubt[j] if borrows else np.float32(0))
                 distance[column], summed[column] = distances[j], 0
                 total += own
                 total_squares += own * own
@@ -125,25 +129,27 @@ def correct(
                 stored = np.uint64(sample.order[portion])
                 for at in range(sample.first_pairs[stored], sample.first_pairs[stored + np.uint64(1)]):
                     i, precision = load_pair(design, sample.pairs[at]), design.precisions[sample.pairs[at]]
-                    u = q = distance_u = distance_q = np.float32(0)
+                    u = q = np.float32(0)
+                    if settings.is_first:
+                        for column in range(len(h)):
+                            u += design.signs[i, column] * distance[column]
+                            q += design.signs[i, column] * distance[column] * distance[column]
+                        found.second_terms[at] = cubic(u, q, span, span_squares, np.float32(1) / span)
+                        u = q = np.float32(0)
                     for column in range(len(h)):
-                        term = design.signs[i, column] * h[column]
-                        distance_term = design.signs[i, column] * distance[column]
-                        u += term
-                        q += term * h[column]
-                        distance_u += distance_term
-                        distance_q += distance_term * distance[column]
-                    f = cubic(u, q, total, total_squares, np.float32(1) / length)
-                    s = cubic(distance_u, distance_q, span, span_squares, np.float32(1) / span)
+                        u += design.signs[i, column] * h[column]
+                        q += design.signs[i, column] * h[column] * h[column]
                     r = odd_parts[at] - u
-                    ff += precision * f * f
-                    fs += precision * f * s
-                    ss += precision * s * s
-                    fr += precision * f * r
-                    sr += precision * s * r
-                    rr += precision * r * r
-                    count += np.float32(1)
-                    r -= settings.coefficients[0, draw] * f + settings.coefficients[1, draw] * s
+                    if settings.number:
+                        f, s = cubic(u, q, total, total_squares, np.float32(1) / length), found.second_terms[at]
+                        ff += precision * f * f
+                        fs += precision * f * s
+                        ss += precision * s * s
+                        fr += precision * f * r
+                        sr += precision * s * r
+                        rr += precision * r * r
+                        count += np.float32(1)
+                        r -= settings.coefficients[0, draw] * f + settings.coefficients[1, draw] * s
                     for column in range(len(h)):
                         summed[column] += design.weights[i, column] * r
                     if len(settings.deviations):
@@ -160,7 +166,7 @@ def correct(
                         found.factor[group, players[draw, column]] += signed[column]
                         squares[column] = signed[column] = 0
             reach = (total * total + np.float32(3) * total_squares) / (length * length + TINY)
-            known_of_draw = regressors(length, reach, span, totals[visit])
+            known_of_draw = regressors(length, reach, span / n_active, totals[visit])
             for k, each in enumerate((ff, fs, fs, ss, fr, sr, rr, count, *known_of_draw)):
                 found.sums[k, draw] = each
 

@@ -17,7 +17,7 @@ from shapband.support.compiling import inlined
 
 Single = np.float32
 
-_SHARED_PRIOR, _OWN_PRIORS = 0.3, np.array([[0.02], [0.003]])
+_SHARED_PRIOR, _OWN_PRIORS = 0.03, np.array([[0.02], [0.003]])
 """Variances of the coefficients that all scenarios share, and of each scenario's own. Set with those of `control`."""
 N_FOLDS, _N_REGRESSORS, _TINY = 6, 6, 1e-30
 
@@ -31,7 +31,7 @@ REGRESSORS, LENGTH, N_ROWS = slice(8, 20), 8, 20
 
 @inlined
 def regressors(length: Single, reach: Single, distance: Single, total: Single) -> tuple:
-    """From the sum of |h|; (A^2 + 3 Q) / length^2 for h, which is how far u ranges; the sum of the distances; and T."""
+    """From the sum of |h|; (A^2 + 3 Q) / length^2 for h, which is how far u ranges; the mean distance; and T."""
     steepness, size, one = length / (reach + np.float32(0.3)), abs(total), np.float32(1)
     of_first = length, length * total, length * length, steepness, steepness * size, total
     return (*of_first, length, total, total * size, total * distance, distance, one)
@@ -59,11 +59,11 @@ def shared_coefficients(draws: Singles, weights: Singles) -> Singles:
     sums = np.concatenate([weighted @ right.mT, weighted @ by_fold[:, :, CROSS, :, None]], axis=4, dtype=float)
     sums = sums.reshape(n_outputs, N_FOLDS, size, size + 1)
     others = sums.sum(axis=1, keepdims=True) - sums
-    # Each prior is scaled as if its regressor had the size of the term's first.
+    # Payoffs are scaled so that the largest totals are about 1. The prior thus bounds what a draw can be given that is
+    # far larger than all the others.
     diagonal = others.reshape(n_outputs, N_FOLDS, -1)[..., :: size + 2]
     noise = draws[:, SQUARES] @ weights.ravel() / (_SHARED_PRIOR * draws[0, N_PAIRS].sum())
-    penalties = 1e-4 + noise[:, None, None] / (np.abs(diagonal[..., ::_N_REGRESSORS]) + _TINY)
-    diagonal += np.abs(diagonal) * penalties.repeat(_N_REGRESSORS, axis=2) + _TINY
+    diagonal += 1e-4 * np.abs(diagonal) + (noise + _TINY)[:, None, None]
     shared = np.linalg.solve(others[..., :size], others[..., size:]).astype(np.float32)
     return (shared.reshape(*lead, 1, -1) @ z).swapaxes(1, 2).reshape(n_outputs, 2, n_draws)
 

@@ -231,7 +231,7 @@ def _fill(
                 inside |= sides[total, 0, word]
                 outside |= sides[total, 1, word]
             pairs[total], i = i, i + 1 if i + 2 < m else 0
-            total += ((inside > 0) & (outside > 0)) | ((left == 1) & (total == begun))
+            total += int(((inside > 0) & (outside > 0)) | ((left == 1) & (total == begun)))
         affordable[row] -= total - begun
         total = total if affordable[row] >= 0 else begun
         counts[portion] = total - begun

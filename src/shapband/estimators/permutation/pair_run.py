@@ -13,7 +13,7 @@ from shapband.support.arrays import Floats, Ints, Masks
 
 _FIRST_PORTIONS = 128
 """In the first round of pairs. Few goals are met sooner, since a row's next portion might always hold a rare event."""
-_LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.2, 8, 1.05
+_LEAST_GROWTH, _MOST_GROWTH, _MARGIN = 1.2, 6, 1.05
 """Bounds on the factor by which a round raises a row's evaluations, and its aim over what the goal seems to need."""
 _MOST_IN_A_STEP = 4 * MAX_ROUND_EVALUATIONS
 _PAST_A_DRAW = 1.05

@@ -60,7 +60,7 @@ class Probes:
         self.candidates, chosen = [known.select(~is_due)], is_due.nonzero()[0]
         known = known.select(chosen[known.rows[chosen].argsort(kind="stable")])
         flipped = self.layouts.differs(known.rows, known.scenarios) & pack(~guards.seen)[known.rows]
-        costs = flipped.any(axis=1).astype(np.intp)
+        costs = np.asarray(flipped.any(axis=1), np.intp)
         kept = np.arange(len(costs))[affordable(costs, known.rows, left)]
         guards.n_probes += np.bincount(known.rows[kept], minlength=n_rows)
         if not len(kept := kept[costs[kept] > 0]):

@@ -18,6 +18,7 @@ from shapband.estimators.permutation.correction import Found, Sample, Settings, 
 from shapband.estimators.permutation.cubics import N_FOLDS, N_ROWS, own_coefficients, shared_coefficients
 from shapband.estimators.permutation.design import PairDesign
 from shapband.estimators.permutation.guards import GROUPS, RowMean, in_groups
+from shapband.estimators.permutation.sampling import MIN_DRAWS
 from shapband.support.arrays import Floats, Ints, Singles
 
 _FEWEST_FOR_RIDGE, _FEWEST_FOR_OWN = 0.6, 1.5
@@ -89,7 +90,7 @@ class Survey:
         seen = (sample.seen > 0.5).nonzero()[0]
         g, unexplained = regression.gaps * pilot.slopes[..., None], pilot.unexplained.copy()
         f = np.zeros(g.shape, np.float32)
-        f[..., n_visits : n_visits + pilot.contributions.shape[2]] = pilot.contributions
+        f[..., n_visits : n_visits + MIN_DRAWS] = pilot.contributions
         of_draws = np.zeros((n_outputs, n_draws, n_columns), np.float32)
         weights = np.zeros(-(-n_draws // N_FOLDS) * N_FOLDS, np.float32)
         weights[:n_draws] = visits.precisions.repeat(visits.n_draws)
@@ -98,7 +99,8 @@ class Survey:
         trust, agreement = np.zeros(n_outputs, np.float32), np.zeros((n_outputs, 2))
         room = np.zeros((4, len(sample.seen)), np.float32), np.zeros((5, n_columns), np.float32)
         variances = np.zeros((n_outputs, 2, len(sample.seen)))
-        room_to_fit = np.empty((4, f.shape[2]), np.float32)
+        second_terms = np.empty(len(sample.pairs), np.float32)
+        room_to_fit = np.empty((4, len(regression.shares)), np.float32)
 
         fits_own = self.usual_coverage > _FEWEST_FOR_OWN
         last = 2 + fits_own
@@ -107,8 +109,10 @@ class Survey:
                 trust, deviations = self._deviations(agreement)
             for o in range(n_outputs):
                 fitted = Fitted(g[o], unexplained[o], values[o])
-                settings = Settings(trust[o], visits.precisions, coefficients[o], deviations[o])
-                found = Found(of_draws[o], f[o], sums[o], agreement[o], variances[o], factor[o])
+                settings = Settings(
+                    number, number + o == 0, trust[o], visits.precisions, coefficients[o], deviations[o]
+                )
+                found = Found(second_terms, of_draws[o], f[o], sums[o], agreement[o], variances[o], factor[o])
                 correct(self.matrices, sample, odd_parts[o], totals[o], fitted, settings, found, *room)
                 if number == 0 or (number == 1 and self.usual_coverage < 1):
                     fit(regression, seen, f[o], fitted, room_to_fit)

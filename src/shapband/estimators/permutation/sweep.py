@@ -52,8 +52,9 @@ class Sweeps:
     def __init__(self, layouts: RowLayouts) -> None:
         self.layouts, n_rows = layouts, len(layouts.rates)
         self.seeds = ~layouts.block.seeds
-        self.offsets, self.done = np.zeros(layouts.rates.shape), np.zeros(layouts.rates.shape, np.intp)
-        """The latter counts each scenario's portions."""
+        self.offsets: Floats = np.zeros(layouts.rates.shape)
+        self.done: Ints = np.zeros(layouts.rates.shape, np.intp)
+        """Each scenario's portions."""
         self.times = np.zeros(n_rows)
         self.stored: list[list[Portions]] = [[] for _ in range(n_rows)]
         self.start(np.arange(n_rows))
@@ -69,7 +70,7 @@ class Sweeps:
     def advance(self, going: Ints, stops: Floats, limits: Ints) -> Generator[Request, Floats, Evaluated | None]:
         """Evaluate the portions of the rows `going` that are due before their `stops`, as far as `limits` go."""
         layouts, n_scenarios = self.layouts, self.done.shape[1]
-        rates, offsets, done = (each[going].ravel() for each in (layouts.rates, self.offsets, self.done))
+        rates, offsets, done = layouts.rates[going].ravel(), self.offsets[going].ravel(), self.done[going].ravel()
         counts = np.ceil(stops.repeat(n_scenarios) * rates - offsets).astype(np.intp) - done
         changed = (counts > 0).nonzero()[0]
         if not len(changed):
