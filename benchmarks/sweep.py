@@ -1,6 +1,6 @@
 """Default calls on generated inputs, one axis at a time, beside the default call of each peer.
 
-    python benchmarks/sweep.py [axes] [parts] [growth] [start]
+    python benchmarks/sweep.py [axes] [parts] [growth] [width] [start]
 
 Needs shap, shapiq, lightshap and polars.
 """
@@ -179,6 +179,38 @@ def growth():
         line(f"{n_rows:,}", f"{n_background:,}", f"{seconds:.2f} s", f"{max(memory, 0) / 1e6:,.0f} MB")
 
 
+WIDTH = """
+import json, resource, numpy as np, shapband
+from common import timed
+from scipy.special import softmax
+rng, n, n_outputs = np.random.default_rng(0), {}, {}
+slopes, rows = rng.normal(size=(n, n_outputs)) / n**0.5, rng.normal(size=({} + 1, n))
+model = lambda x: softmax(2 * x @ slopes, axis=1) if n_outputs > 1 else np.tanh(x @ slopes)
+if n < 100:
+    shapband.explain(model, rows[:1], rows[1:101], budget=1000)
+if len(rows) > 1:
+    seconds, result = timed(shapband.explain, model, rows[:1], rows[1:], budget={budget})
+else:
+    seconds, result = timed(shapband.estimate, model, n, budget={budget})
+print(json.dumps([seconds, int(np.sum(result.n_evals)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]))
+"""
+
+
+def width():
+    header("Input", "Evaluations", "Time", "Time an evaluation", "Peak memory of the process")
+    for name, shape, budget in (
+        ("a game of 24,000 players", (24_000, 1, 0), 240_000),
+        ("a row of 50,000 features, 10 background rows", (50_000, 1, 10), 600_000),
+        ("a row of 30 features, 100 classes", (30, 100, 100), 20_000),
+        ("the same, 1,000 classes", (30, 1000, 100), 20_000),
+        ("a row of 40 features, 100 background rows", (40, 1, 100), 100_000),
+        ("the same, 1,000 background rows", (40, 1, 1000), 100_000),
+        ("the same, 10,000 background rows", (40, 1, 10_000), 100_000),
+    ):
+        seconds, n_evals, memory = json.loads(in_new_process(WIDTH.format(*shape, budget=budget))[1].stdout)
+        line(name, f"{n_evals:,}", f"{seconds:.2f} s", f"{1e6 * seconds / n_evals:,.2f} µs", f"{memory / 1e6:,.0f} MB")
+
+
 FIRST = "import numpy as np, {}; from common import Network; X = np.random.default_rng(0).normal(size=(101, 40)); "
 OURS = FIRST.format("shapband") + "shapband.explain(Network(40), X[:1], X[1:])"
 THEIRS = FIRST.format("shap") + "shap.Explainer(Network(40), X[1:])(X[:1])"
@@ -231,6 +263,6 @@ def start():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    known = {part.__name__: part for part in (axes, parts, growth, start)}
+    known = {part.__name__: part for part in (axes, parts, growth, width, start)}
     for name in sys.argv[1:] or known:
         known[name]()

@@ -30,7 +30,7 @@ from sklearn.svm import SVR
 
 import shapband
 
-BACKGROUND, SPEED_ROWS, ACCURACY_ROWS = 100, 16, 4
+BACKGROUND, SPEED_ROWS, ACCURACY_ROWS = 100, 32, 4
 PER_FEATURE = (125, 250, 500, 1000)
 
 
@@ -129,7 +129,7 @@ def speed(model, rows, background):
     explain = partial(shapband.explain, background=background, progress=False)
 
     def error_at(budget):
-        return gmean([error(explain(model, rows[: len(truth)], budget=budget, rng=s).values, truth) for s in (1, 2)])
+        return gmean([error(explain(model, rows[: len(truth)], budget=budget, rng=s).values, truth) for s in (1, 2, 3)])
 
     while error_at(budget) > goal:
         budget *= 2

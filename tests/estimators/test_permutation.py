@@ -3,7 +3,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import expit, softmax
 from truth import KNOWN, Counted, brute_force, network, table_game
 
 import shapband
@@ -345,7 +345,7 @@ def test_a_design_too_wide_to_search_is_unbiased_and_covered(n_scenarios):
 @pytest.mark.parametrize("by_ridge", [False, True])
 @pytest.mark.parametrize("n", [2, 3, 6])
 def test_the_design_gives_shapley_values_on_average_over_all_deals(n, by_ridge):
-    payoffs, matrices = np.random.default_rng(n).normal(size=2**n), design.PairDesign(n).matrices(by_ridge)
+    payoffs, matrices = np.random.default_rng(n).normal(size=2**n), design.matrices_for(np.array([n]), by_ridge)[0]
     game = lambda masks: payoffs[masks @ (1 << np.arange(n))]  # noqa: E731
     total, found = payoffs[-1] - payoffs[0], []
     for columns in map(list, permutations(range(n))):
@@ -353,6 +353,24 @@ def test_the_design_gives_shapley_values_on_average_over_all_deals(n, by_ridge):
         residuals = (game(signs > 0) - game(signs < 0)) / 2 - signs.sum(axis=1) * total / n
         found.append(total / n + residuals @ matrices.weights[:, columns])
     np.testing.assert_allclose(np.mean(found, axis=0), brute_force(game, n), atol=1e-6)
+
+
+@pytest.mark.parametrize("budget", [500, 1500, 5000])
+def test_scenarios_that_differ_in_few_or_many_players_are_unbiased_and_covered(budget):
+    rng, inner = np.random.default_rng(0), network(12, seed=2)
+    background = 1.0 * (rng.random((80, 12)) < rng.random((80, 1)))
+    model = lambda x: expit(3 * inner(x))  # noqa: E731
+    truth = brute_force(table_game(model, np.zeros(12), background), 12)
+    values, low, high = repeated(model, np.zeros(12), background, budget=budget)
+    assert_unbiased(values, truth)
+    assert np.mean((low <= truth) & (truth <= high), axis=0).min() > 0.9
+
+
+def test_rare_classes_do_not_make_a_default_call_dear():
+    """A rare class's payoff is tiny in all scenarios but one, so its fits must not be stretched to that one."""
+    rng = np.random.default_rng(0)
+    slopes, rows = rng.normal(size=(30, 60)) / 3, rng.normal(size=(104, 30))
+    assert shapband.explain(lambda x: softmax(x @ slopes, axis=1), rows[:4], rows[4:]).n_evals.mean() < 20_000
 
 
 def test_wild_values_in_a_few_background_rows_do_not_upset_the_control_variate():

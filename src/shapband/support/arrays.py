@@ -49,6 +49,11 @@ def unpack(bits: Bits, n_players: int) -> Masks:
     return np.unpackbits(octets, axis=-1, count=n_players, bitorder="little").view(np.bool_)
 
 
+def count_bits(bits: Bits) -> Ints:
+    """The players in each coalition."""
+    return np.bitwise_count(bits).sum(axis=-1, dtype=np.intp)
+
+
 def scramble(numbers: Bits) -> Bits:
     """SplitMix64's finalizer: a one-to-one map under which near numbers land far apart."""
     numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -55,6 +55,7 @@ class Found(NamedTuple):
 @vectorised
 def correct(
     design: Matrices,
+    design_starts: Ints,
     sample: Sample,
     odd_parts: Singles,
     totals: Singles,
@@ -128,7 +129,8 @@ def correct(
             for portion in range(sample.first_portions[draw], sample.first_portions[draw + 1]):
                 stored = np.uint64(sample.order[portion])
                 for at in range(sample.first_pairs[stored], sample.first_pairs[stored + np.uint64(1)]):
-                    i, precision = load_pair(design, sample.pairs[at]), design.precisions[sample.pairs[at]]
+                    pair = design_starts[visit] + sample.pairs[at]
+                    i, precision = load_pair(design, pair), design.precisions[np.uint64(pair)]
                     u = q = np.float32(0)
                     if settings.is_first:
                         for column in range(len(h)):

@@ -17,15 +17,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shapband.support.arrays import SPLITMIX_STEP, Bits, Ints, Masks, Singles, n_words, scramble
+from shapband.support.arrays import SPLITMIX_STEP, Bits, Floats, Ints, Masks, Singles, count_bits, n_words, scramble
 from shapband.support.compiling import inlined, vectorised
 
 Players = NDArray[np.uint32]
 
 GOLDEN = (5**0.5 - 1) / 2
 """Its multiples spread most evenly around a circle."""
-_MOST_SEARCHED, _SEARCH_PASSES = 256, 2
+MOST_SEARCHED, _SEARCH_PASSES = 256, 2
 """The search takes time in the cube of the columns. With more, the coalitions are shifts of one random ordering."""
+_ROUNDED_UP = np.r_[:25, np.repeat(np.r_[28:65:4], 4), np.repeat(np.r_[80:257:16], 16)]
+"""The columns for each number of active players. Rounding saves searches."""
 _RIDGE = 1.0
 """Of the ridge weights. Less leans less on h, and amplifies what is not additive."""
 _PORTIONS = 6
@@ -43,7 +45,10 @@ def padded(length: int) -> int:
 
 
 class Matrices(NamedTuple):
-    """A design, as the compiled loops read it. Unless it was searched, `load_pair` fills the first two's only row."""
+    """Designs, one after another, as the compiled loops read them.
+
+    A design that was not searched stands alone, and `load_pair` fills the only row of its signs and weights.
+    """
 
     signs: Singles  # (pairs or 1, columns): 1{S_i} - 1/2
     weights: Singles  # (pairs or 1, columns): A_i
@@ -56,66 +61,95 @@ class PairDesign:
     """Any run of consecutive pairs, taken around the end, has sizes that are spread evenly."""
 
     def __init__(self, n_columns: int) -> None:
-        m, self.n_columns, self.n_pairs = n_columns, n_columns, n_columns - 1
+        m = n_columns
         smaller_sides = np.sort(np.minimum(np.arange(1, m), m - np.arange(1, m)))
         self.sizes = smaller_sides[(np.arange(m - 1) * GOLDEN % 1).argsort().argsort()]
         self.precisions = m / (self.sizes * (m - self.sizes))
         random = np.random.default_rng(m)
         self.orders = random.permutation(m)[None]
         """(pairs, columns): each row starts with its members. A single row serves pair i when shifted by i."""
+        self.signs = self.plain = self.ridge = np.zeros((1, m))
         self.leakage = 1.0
         """With the ridge weights: the share of h's squared error that is left in f, after all the pairs."""
-        self._searched: tuple[Matrices, Matrices] | None = None
-        if m <= _MOST_SEARCHED:
+        if m <= MOST_SEARCHED:
             members = _nearly_orthogonal(self.sizes, random)
-            self.orders = np.argsort(~members, axis=1, kind="stable")
+            self.orders, self.signs = np.argsort(~members, axis=1, kind="stable"), members - 0.5
             centred = members - self.sizes[:, None] / m
-            plain = centred * self.precisions[:, None]
-            ridge = np.linalg.solve(plain @ centred.T + _RIDGE * np.eye(m - 1), plain)
-            ridge /= (ridge * centred).sum(axis=1, keepdims=True)
-            self.leakage = np.square(ridge.T @ centred - np.eye(m) + 1 / m).sum() / (m - 1)
-            self._searched = self._matrices(members - 0.5, plain), self._matrices(members - 0.5, ridge)
-
-    def matrices(self, by_ridge: bool) -> Matrices:
-        if self._searched:
-            return self._searched[by_ridge]
-        room = np.zeros((1, self.n_columns))
-        return self._matrices(room, room)._replace(ranks=np.tile(self.orders[0].argsort(), 2))
-
-    def _matrices(self, signs: np.ndarray, weights: np.ndarray) -> Matrices:
-        both = np.zeros((2, len(signs), padded(self.n_columns)), np.float32)
-        both[..., : self.n_columns] = signs, weights
-        return Matrices(both[0], both[1], np.zeros(0, np.intp), self.sizes, self.precisions.astype(np.float32))
+            self.plain = centred * self.precisions[:, None]
+            ridge = np.linalg.solve(self.plain @ centred.T + _RIDGE * np.eye(m - 1), self.plain)
+            self.ridge = ridge / (ridge * centred).sum(axis=1, keepdims=True)
+            self.leakage = np.square(self.ridge.T @ centred - np.eye(m) + 1 / m).sum() / (m - 1)
 
 
-pair_design = lru_cache(32)(PairDesign)
+pair_design = lru_cache(128)(PairDesign)
 
 
-class Designs:
-    """The designs of a block's rows. Players are numbered up to `n_players`, which stands for nobody."""
+def matrices_for(n_columns: Ints, by_ridge: bool) -> tuple[Matrices, Ints, float]:
+    """For draws with so many columns: their designs, where each one's starts, and the most leakage."""
+    counts = np.bincount(n_columns).nonzero()[0]
+    matrices, leakage = _stacked(tuple(counts.tolist()), by_ridge)
+    if len(matrices.ranks):  # its rows are written to, and threads share the cache
+        matrices = matrices._replace(signs=matrices.signs.copy(), weights=matrices.weights.copy())
+    return matrices, ((counts - 1).cumsum() - (counts - 1))[counts.searchsorted(n_columns)], leakage
 
-    def __init__(self, n_columns: Ints, n_players: int) -> None:
-        self.n_columns, self.n_players = n_columns, n_players
-        counts = sorted(set(n_columns.tolist()))
-        distinct, which = [pair_design(count) for count in counts], np.searchsorted(counts, n_columns)
-        self.of_rows = [distinct[each] for each in which.tolist()]
-        self.per_draw = np.maximum(
-            np.clip((n_columns - 1) // 2, 1, _PORTIONS), (n_columns - 1) * n_words(n_players) // _MOST_WORDS
-        )
-        """Portions."""
-        tables = [np.concatenate([design.sizes, design.orders.ravel()]) for design in distinct]
-        self._table, self._starts = np.concatenate(tables), np.cumsum([0, *map(len, tables)])[which]
 
-    def pairs_in(self, rows: Ints | int, n_portions: Ints) -> Ints:
-        """In a scenario's first portions."""
-        return n_portions * (self.n_columns[rows] - 1) // self.per_draw[rows]
+@lru_cache(64)
+def _stacked(counts: tuple[int, ...], by_ridge: bool) -> tuple[Matrices, float]:
+    designs = [pair_design(count) for count in counts]
+    both, start = np.zeros((2, sum(len(design.signs) for design in designs), padded(counts[-1])), np.float32), 0
+    for design, count in zip(designs, counts, strict=True):
+        both[:, start : start + len(design.signs), :count] = design.signs, design.ridge if by_ridge else design.plain
+        start += len(design.signs)
+    ranks = np.tile(designs[0].orders[0].argsort(), 2 * (counts[0] > MOST_SEARCHED))
+    sizes = np.concatenate([design.sizes for design in designs])
+    precisions = np.concatenate([design.precisions for design in designs]).astype(np.float32)
+    leakage = max(design.leakage for design in designs) if by_ridge else 1.0
+    return Matrices(both[0], both[1], ranks, sizes, precisions), leakage
 
-    def deal(self, seeds: Bits, rows: Ints, scenarios: Ints, draws: Ints, active: Bits) -> tuple[Players, Ints]:
+
+class Shapes(NamedTuple):
+    """Of the draws of some scenarios."""
+
+    n_columns: Ints
+    n_portions: Ints
+
+    def pairs_in(self, n_portions: Ints) -> Ints:
+        """In each scenario's first portions."""
+        return n_portions * (self.n_columns - 1) // self.n_portions
+
+
+class Dealer:
+    """Gives each scenario of a block's rows a design. `n_players` stands for nobody, in a column that is left over.
+
+    `most_active`, (rows,), bounds the number of active players, and `n_active`, (rows, any), is a sample of it.
+    """
+
+    def __init__(self, n_players: int, most_active: Ints, n_active: Ints) -> None:
+        self.n_players, self.most_columns = n_players, np.maximum(most_active, 2)
+        self.least_columns = np.where(self.most_columns > MOST_SEARCHED, self.most_columns, 2)
+        """A row with a scenario too wide to search for has one design for all."""
+        rows = np.arange(len(n_active))[:, None]
+        usual = self._n_columns(rows, n_active).mean(axis=1) - 1
+        self.usual_portions = np.maximum(np.clip(usual // 2, 1, _PORTIONS), usual * n_words(n_players) // _MOST_WORDS)
+        self.portion_pairs = usual / self.usual_portions
+        shapes = self.shapes(rows, n_active)
+        asked = (1 - 2 / (np.maximum(n_active, 2) + 1)) * (shapes.n_columns + 1)
+        self.portion_costs: Floats = 2 * (asked / shapes.n_portions).mean(axis=1)
+        """About, since a pair that parts no active players costs nothing."""
+
+    def shapes(self, rows: Ints | int, n_active: Ints) -> Shapes:
+        n_columns = self._n_columns(rows, n_active)
+        return Shapes(n_columns, np.maximum((n_columns - 1) / self.portion_pairs[rows] + 0.5, 1).astype(np.intp))
+
+    def _n_columns(self, rows: Ints | int, n_active: Ints) -> Ints:
+        rounded = _ROUNDED_UP[np.minimum(n_active, MOST_SEARCHED)]
+        return np.maximum(np.minimum(rounded, self.most_columns[rows]), self.least_columns[rows])
+
+    def deal(self, seeds: Bits, scenarios: Ints, draws: Ints, active: Bits, n_columns: Ints) -> tuple[Players, Ints]:
         """For these draws of these scenarios: the player in each column, and the pair that the draw starts from."""
-        players = np.empty((len(rows), padded(self.n_columns[rows].max())), np.uint32)
+        players, starts = np.empty((len(seeds), padded(n_columns.max())), np.uint32), np.empty(len(seeds), np.intp)
         players.fill(self.n_players)
-        starts = np.empty(len(rows), np.intp)
-        _deal(seeds, self.n_columns, rows, scenarios, draws, active, self.n_players, players, starts)
+        _deal(seeds, scenarios, draws, active, n_columns, self.n_players, players, starts)
         return players, starts
 
     def coalitions(
@@ -123,15 +157,19 @@ class Designs:
     ) -> tuple[Ints, Ints, Bits]:
         """For these portions, sorted by row: how many pairs each has, which is 0 once its row's limit is reached; which
         of the design's pairs they are; and their two sides, (pairs, 2, words)."""
-        draws, places = np.divmod(numbers, self.per_draw[rows])
-        players, starts = self.deal(seeds, rows, scenarios, draws, active)
-        skipped = self.pairs_in(rows, places)
-        counts = self.pairs_in(rows, places + 1) - skipped
-        sides, pairs = np.zeros((counts.sum(), 2, active.shape[1]), np.uint64), np.empty(counts.sum(), np.intp)
-        dealt = rows, players, active, starts + skipped
-        total = _fill(
-            self._table, self._starts, self.n_columns, self.n_players, *dealt, limits // 2, counts, sides, pairs
-        )
+        shapes = self.shapes(rows, count_bits(active))
+        draws, places = np.divmod(numbers, shapes.n_portions)
+        players, starts = self.deal(seeds[rows], scenarios, draws, active, shapes.n_columns)
+        skipped = shapes.pairs_in(places)
+        counts = shapes.pairs_in(places + 1) - skipped
+
+        table_starts = np.bincount(shapes.n_columns)
+        distinct = table_starts.nonzero()[0]
+        tables = [np.append(each.sizes, each.orders) for each in map(pair_design, distinct.tolist())]
+        table_starts[distinct] = np.cumsum([0, *map(len, tables[:-1])])
+        sides, pairs = np.empty((counts.sum(), 2, active.shape[1]), np.uint64), np.empty(counts.sum(), np.intp)
+        dealt = shapes.n_columns, self.n_players, rows, players, active, starts + skipped
+        total = _fill(np.concatenate(tables), table_starts, *dealt, limits // 2, counts, sides, pairs)
         return counts, pairs[:total], sides[:total]
 
 
@@ -166,19 +204,11 @@ def _random_below(key: np.uint64, bound: int) -> np.uint64:
 
 @vectorised
 def _deal(
-    seeds: Bits,
-    n_columns: Ints,
-    rows: Ints,
-    scenarios: Ints,
-    numbers: Ints,
-    active: Bits,
-    n: int,
-    players: Players,
-    starts: Ints,
+    seeds: Bits, scenarios: Ints, numbers: Ints, active: Bits, n_columns: Ints, n: int, players: Players, starts: Ints
 ) -> None:
     """Fill the last two arrays, by the first steps of Fisher and Yates's shuffle."""
     for draw in range(len(scenarios)):
-        seed, m = seeds[rows[draw]], n_columns[rows[draw]]
+        seed, m = seeds[draw], n_columns[draw]
         key = _scramble(seed + np.uint64(1 + scenarios[draw] + (numbers[draw] << 32)) * SPLITMIX_STEP)
         starts[draw] = _random_below(key, m - 1)
         dealt = 0
@@ -209,15 +239,16 @@ def _fill(
 ) -> int:
     """Write the portions' coalitions into `sides`, while their rows can afford them, and return the number of pairs.
 
-    A row's design is in `table` from its start: the sizes, and then the orders. A pair that parts no active players is
-    left out of `counts`, unless all its portion's are such: a row that asks for nothing is finished.
+    The design of m columns is in `table` from `starts[m]`: the sizes, and then the orders. A pair that parts no active
+    players is left out of `counts`, unless all its portion's are such: a row that asks for nothing is finished.
     """
     total = 0
     for portion in range(len(rows)):
         row, begun = rows[portion], total
-        m, start, i = n_columns[row], starts[row], first_pairs[portion] % (n_columns[row] - 1)
+        m = n_columns[portion]
+        start, i = starts[m], first_pairs[portion] % (m - 1)
         for left in range(counts[portion] if affordable[row] > 0 else 0, 0, -1):
-            order, shift = (start + m - 1 + i * m, 0) if m <= _MOST_SEARCHED else (start + m - 1, i)
+            order, shift = (start + m - 1 + i * m, 0) if m <= MOST_SEARCHED else (start + m - 1, i)
             for word in range(active.shape[1]):
                 sides[total, 0, word] = 0
             for place in range(table[start + i]):

@@ -4,13 +4,13 @@ import numpy as np
 
 from shapband.estimators.permutation.allocation import spreads
 from shapband.estimators.permutation.control import Covariates, Regression
-from shapband.estimators.permutation.design import Designs, padded
+from shapband.estimators.permutation.design import MOST_SEARCHED, Dealer, padded
 from shapband.estimators.permutation.guards import Guards
 from shapband.estimators.permutation.survey import PilotFit, Visits
-from shapband.support.arrays import Bits, Floats, Ints
+from shapband.support.arrays import Bits, Floats, Ints, count_bits
 
 _GLANCE = 128
-"""Scenarios that mostly suffice to show that every player can be active at once."""
+"""Scenarios that suffice to show how many players are usually active."""
 
 
 class RowLayouts:
@@ -38,7 +38,7 @@ class RowLayouts:
         self.scales = np.where(scale > 0, scale, np.abs(block.full) + (block.full == 0))
         """(rows, outputs): what payoffs are divided by, to suit single precision."""
         self.pilots = self._pilots(walked * guards.seen[:, None, None] / self.scales[:, None, :, None])
-        self._choose_designs()
+        self.dealer = self._dealer()
         self.spreads = self._spreads(is_shared)
         self.rates = self.spreads * block.scenarios.weights
 
@@ -83,20 +83,18 @@ class RowLayouts:
         slopes, squares = (gaps * found).sum(axis=3) / (np.square(gaps).sum(axis=3) + 1), np.square(found).sum(axis=3)
         return PilotFit(found, slopes, squares + (squares.sum(axis=2, keepdims=True) / n + 1e-12))
 
-    def _choose_designs(self) -> None:
-        """A row's design has a column for each player of the scenario in which the most are active."""
+    def _dealer(self) -> Dealer:
         block, n_rows, n_scenarios = self.block, len(self.levels), len(self.block.scenarios.weights)
-        self._glance = block.differs(
-            *np.divmod(np.arange(n_rows * min(n_scenarios, _GLANCE)), min(n_scenarios, _GLANCE))
-        )
-        n_active = np.bitwise_count(self._glance).sum(axis=1, dtype=np.intp).reshape(n_rows, -1)
-        n_columns = np.maximum(n_active.max(axis=1), 2)
-        for row in np.flatnonzero((n_columns < block.n_players) & (n_scenarios > _GLANCE)).tolist():
-            n_columns[row] = max(np.bitwise_count(block.differences(row)).sum(axis=1).max(), 2)
-        self.designs = Designs(n_columns, block.n_players)
-        asked = (1 - 2 / (np.maximum(n_active, 2) + 1)).mean(axis=1) * (n_columns + 1)
-        self.portion_costs = 2 * asked / self.designs.per_draw
-        """About, since a pair that parts no active players costs nothing."""
+        n_glanced = min(n_scenarios, _GLANCE)
+        self._glance = block.differs(*np.divmod(np.arange(n_rows * n_glanced), n_glanced))
+        n_active = count_bits(self._glance).reshape(n_rows, -1)
+        most_active = n_active.max(axis=1)
+        if n_scenarios > _GLANCE:
+            # Among many players it matters whether any scenario is too wide to search for.
+            for row in np.flatnonzero(most_active < block.n_players).tolist():
+                is_wide = block.n_players > MOST_SEARCHED
+                most_active[row] = count_bits(block.differences(row)).max() if is_wide else block.n_players
+        return Dealer(block.n_players, most_active, n_active)
 
     def _spreads(self, is_shared: bool) -> Floats:
         block, covariates, x = self.block, self.covariates, self.levels

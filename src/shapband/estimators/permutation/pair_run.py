@@ -57,7 +57,9 @@ class TableRun:
     def parted(self, row: int) -> tuple[Ints, Floats]:
         if not self.pairs:
             return np.zeros(len(self.block.scenarios.weights), np.intp), np.zeros(self.block.full.shape[1])
-        return self.pairs.layouts.designs.pairs_in(row, self.pairs.sweeps.done[row]), self.pairs.largest_jumps[row]
+        return (self.pairs.layouts.dealer.portion_pairs[row] * self.pairs.sweeps.done[row]).astype(
+            np.intp
+        ), self.pairs.largest_jumps[row]
 
     def _walk(self, counts: Ints, limits: Ints) -> Round:
         draws = draw_by_weight(self.block, self.n_walked, counts)
@@ -86,7 +88,9 @@ class _Pairs:
         n_rows, n_scenarios = self.layouts.rates.shape
         # Each scenario's first portion starts a draw, and then each whole draw's worth of portions.
         most_draws = max(_SWEEP_CELLS // walked[0, 0].size, _FEWEST_SWEPT)
-        by_whole_draws = (most_draws - n_scenarios // 2) * self.layouts.designs.per_draw * (n_scenarios < most_draws)
+        by_whole_draws = (
+            (most_draws - n_scenarios // 2) * self.layouts.dealer.usual_portions * (n_scenarios < most_draws)
+        )
         self.sweep_times = np.maximum(by_whole_draws, most_draws)
         self.n_finished = np.zeros(n_rows, np.intp)
         self.earlier: dict[int, RowMean | None] = {}
@@ -99,14 +103,14 @@ class _Pairs:
 
     def round_sizes(self, needed: Floats | None, spent: Ints) -> Floats:
         """The evaluations of the next round, if the goal seems to need so many in all. Zero stands for not known."""
-        costs = self.layouts.portion_costs
+        costs = self.layouts.dealer.portion_costs
         first = _FIRST_PORTIONS * costs
         if needed is None:
             return np.maximum(GROWTH * spent, first - spent)
         least, most = (_LEAST_GROWTH - 1) * spent, (_MOST_GROWTH - 1) * spent
         sizes = np.maximum(np.minimum(_MARGIN * needed - spent, most), least)
         # Intervals narrow abruptly once the scenarios have a whole draw and a part of another.
-        time = _PAST_A_DRAW * (self.layouts.designs.per_draw + 1) * self.layouts.rates.shape[1]
+        time = _PAST_A_DRAW * (self.layouts.dealer.usual_portions + 1) * self.layouts.rates.shape[1]
         gaps = (time - self.sweeps.times) * costs * (self.n_finished == 0)
         sizes = np.where((least < gaps) & (gaps <= most) & (needed > 0.8 * (spent + gaps)), gaps, sizes)
         sizes = np.where(2 * spent < first, np.minimum(np.where(needed > 0, needed, first), first), sizes)
@@ -114,7 +118,7 @@ class _Pairs:
 
     def round(self, wanted: Floats, left: Ints) -> Round:
         """Spend about `wanted` evaluations on each row, and take them off what it has `left`."""
-        costs, sweeps, limits = self.layouts.portion_costs, self.sweeps, left.copy()
+        costs, sweeps, limits = self.layouts.dealer.portion_costs, self.sweeps, left.copy()
         longest = np.maximum(min(_MOST_IN_A_STEP, request_length(self.guards.block.n_players)) / costs, 1)
         # Well past the limit, so that the limit ends the round and no second one is needed to use it up.
         time_left = np.minimum(wanted, 1.05 * left + 12 * costs) / costs + 1

@@ -9,7 +9,7 @@ from shapband.estimators.permutation.guards import Guards
 from shapband.estimators.permutation.layout import RowLayouts
 from shapband.estimators.permutation.sampling import affordable
 from shapband.estimators.permutation.sweep import Evaluated
-from shapband.support.arrays import Bits, Floats, Ints, Masks, pack, unpack
+from shapband.support.arrays import Bits, Floats, Ints, Masks, count_bits, pack, unpack
 
 _FIRST_TIME, _GROWTH = 32.0, 2.5
 """The time of the first probes, and the factor to each next. Fixed times keep a run the start of a longer one."""
@@ -51,7 +51,7 @@ class Probes:
     def run(self, due: Masks, left: Ints) -> Round:
         """Where a probe moves a payoff, its players are flipped one by one. What it costs is taken off `left`."""
         guards, n_rows, n = self.guards, len(due), self.layouts.block.n_players
-        most_flips = np.maximum(_SEARCH_SHARE * np.where(due, self.times, 0) * self.layouts.portion_costs, n)
+        most_flips = np.maximum(_SEARCH_SHARE * np.where(due, self.times, 0) * self.layouts.dealer.portion_costs, n)
         self.times[due] *= _GROWTH
         if not self.candidates:
             return
@@ -71,7 +71,7 @@ class Probes:
 
         moved = guards.exceeds_rounding(known.rows, changes)
         known, flipped, limits = known.select(moved), flipped[moved], np.minimum(most_flips.astype(np.intp), left)
-        costs = np.bitwise_count(flipped).sum(axis=1, dtype=np.intp)
+        costs = count_bits(flipped)
         guards.has_unlocated_effect[due] = (np.bincount(known.rows, costs, n_rows) > limits)[due]
         kept = np.arange(len(costs))[affordable(costs, known.rows, limits)]
         if len(kept):

@@ -10,7 +10,7 @@ import numpy as np
 
 from shapband.core.protocol import Block, Request
 from shapband.estimators.strata import request_length
-from shapband.support.arrays import SPLITMIX_STEP, Bits, Floats, Ints, Masks, scramble, unpack
+from shapband.support.arrays import SPLITMIX_STEP, Bits, Floats, Ints, Masks, count_bits, scramble, unpack
 
 MIN_DRAWS = 4
 """That a budget must cover. Fewer leave too few degrees of freedom for an interval."""
@@ -113,7 +113,7 @@ def _streams(block: Block, done: Ints, counts: Ints) -> tuple[Ints, Ints, Bits, 
 
 def _draws(block: Block, rows: Ints, numbers: Ints, keys: Bits, scenarios: Ints, ratios: Floats) -> Draws:
     bits = np.ascontiguousarray(block.differs(rows, scenarios))
-    n_active = np.bitwise_count(bits).sum(axis=1, dtype=np.intp)
+    n_active = count_bits(bits)
     return Draws(rows, numbers, keys, scenarios, ratios, unpack(bits, block.n_players), bits, n_active)
 
 

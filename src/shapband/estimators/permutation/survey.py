@@ -16,7 +16,7 @@ import numpy as np
 from shapband.estimators.permutation.control import Fitted, Regression, fit
 from shapband.estimators.permutation.correction import Found, Sample, Settings, correct
 from shapband.estimators.permutation.cubics import N_FOLDS, N_ROWS, own_coefficients, shared_coefficients
-from shapband.estimators.permutation.design import PairDesign
+from shapband.estimators.permutation.design import matrices_for
 from shapband.estimators.permutation.guards import GROUPS, RowMean, in_groups
 from shapband.estimators.permutation.sampling import MIN_DRAWS
 from shapband.support.arrays import Floats, Ints, Singles
@@ -60,11 +60,11 @@ class Survey:
     """Passes over the draws take turns with the fits. A better g and better cubic terms make the draws less noisy, and
     those in turn make them better."""
 
-    def __init__(self, design: PairDesign, visits: Visits, sample: Sample, regression: Regression) -> None:
+    def __init__(self, n_columns: Ints, visits: Visits, sample: Sample, regression: Regression) -> None:
         self.visits, self.sample, self.regression = visits, sample, regression
         self.usual_coverage = visits.coverage.sum() / len(visits.coverage)
         by_ridge = bool(self.usual_coverage >= _FEWEST_FOR_RIDGE)
-        self.matrices, self.leakage = design.matrices(by_ridge), design.leakage if by_ridge else 1.0
+        self.matrices, self.designs, self.leakage = matrices_for(n_columns, by_ridge)
         self.expansions = visits.weights / visits.chances
 
     def mean(self, odd_parts: Singles, totals: Singles, pilot: PilotFit) -> RowMean:
@@ -113,7 +113,7 @@ class Survey:
                     number, number + o == 0, trust[o], visits.precisions, coefficients[o], deviations[o]
                 )
                 found = Found(second_terms, of_draws[o], f[o], sums[o], agreement[o], variances[o], factor[o])
-                correct(self.matrices, sample, odd_parts[o], totals[o], fitted, settings, found, *room)
+                correct(self.matrices, self.designs, sample, odd_parts[o], totals[o], fitted, settings, found, *room)
                 if number == 0 or (number == 1 and self.usual_coverage < 1):
                     fit(regression, seen, f[o], fitted, room_to_fit)
             trust[:] = _FIRST_TRUST

@@ -13,11 +13,11 @@ import numpy as np
 
 from shapband.core.protocol import Request
 from shapband.estimators.permutation.correction import Sample
-from shapband.estimators.permutation.design import GOLDEN
+from shapband.estimators.permutation.design import GOLDEN, Shapes
 from shapband.estimators.permutation.guards import RowMean
 from shapband.estimators.permutation.layout import RowLayouts
 from shapband.estimators.permutation.survey import Survey, Visits
-from shapband.support.arrays import Bits, Floats, Ints, Masks, Singles, scramble
+from shapband.support.arrays import Bits, Floats, Ints, Masks, Singles, count_bits, scramble
 
 _FEWEST_PORTIONS, _FEWEST_DRAWS = 8, 2
 """For an estimate that is better than the pilot's."""
@@ -81,7 +81,7 @@ class Sweeps:
         order = (places + times / (2 * stops[places])).argsort()
         rows, scenarios, numbers = going[places], (cells - places * n_scenarios)[order], numbers[order]
         active = layouts.differs(rows, scenarios)
-        counts, pairs, sides = layouts.designs.coalitions(self.seeds, rows, scenarios, numbers, active, limits)
+        counts, pairs, sides = layouts.dealer.coalitions(self.seeds, rows, scenarios, numbers, active, limits)
 
         reached, unpaid, paid = np.full(len(limits), np.inf), counts == 0, counts > 0
         np.minimum.at(reached, rows[unpaid], times[order[unpaid]])
@@ -110,26 +110,31 @@ class Sweeps:
 
     def mean(self, row: int, seen: Masks) -> RowMean | None:
         """None until the pairs say more than the pilot."""
-        layouts, designs, block = self.layouts, self.layouts.designs, self.layouts.block
-        design, per_draw, portion_edges = designs.of_rows[row], int(designs.per_draw[row]), _edges(self.done[row])
-        if portion_edges[-1] < max(_FEWEST_PORTIONS, _FEWEST_DRAWS * per_draw):
+        layouts, dealer, block = self.layouts, self.layouts.dealer, self.layouts.block
+        portion_edges = _edges(self.done[row])
+        if portion_edges[-1] < max(_FEWEST_PORTIONS, _FEWEST_DRAWS * dealer.usual_portions[row]):
             return None
         if len(self.stored[row]) > 1:
             self.stored[row] = [Portions._make(map(np.concatenate, zip(*self.stored[row], strict=True)))]
         stored, visited = self.stored[row][0], self.done[row].nonzero()[0]
-        done = self.done[row][visited]
+        done, active = self.done[row][visited], layouts.differs(np.full(len(visited), row), visited)
+        shapes = dealer.shapes(row, count_bits(active))
         visits = Visits(
             scenarios=visited,
             weights=block.scenarios.weights[visited],
             chances=np.minimum(self.times[row] * layouts.rates[row][visited], 1),
             precisions=(1 / np.square(layouts.spreads[row][visited])).astype(np.float32),
-            n_draws=(done + (per_draw - 1)) // per_draw,
-            coverage=designs.pairs_in(row, done) / design.n_pairs,
+            n_draws=(done - 1) // shapes.n_portions + 1,
+            coverage=shapes.pairs_in(done) / (shapes.n_columns - 1),
         )
         regression = layouts.regression(row, visits)
 
-        scenarios, draws = _numbered(visited, visits.n_draws, 0)
-        rows, n_portions = np.full(len(draws), row), np.minimum(self.done[row][scenarios] - draws * per_draw, per_draw)
+        owners, draws = _numbered(np.arange(len(visited)), visits.n_draws, 0)
+        of_draws, seeds = (
+            Shapes(shapes.n_columns[owners], shapes.n_portions[owners]),
+            self.seeds[row].repeat(len(owners)),
+        )
+        n_portions = np.minimum(done[owners] - draws * of_draws.n_portions, of_draws.n_portions)
         order = np.empty(len(stored.counts), np.intp)
         order[portion_edges[stored.scenarios] + stored.numbers] = np.arange(len(order))
         is_seen = np.zeros(len(seen) + 1, np.float32)
@@ -140,15 +145,15 @@ class Sweeps:
             order=order,
             first_pairs=_edges(stored.counts),
             pairs=stored.pairs,
-            players=designs.deal(self.seeds, rows, scenarios, draws, layouts.differs(rows, scenarios))[0],
-            shares=(designs.pairs_in(row, n_portions) / design.n_pairs).astype(np.float32),
+            players=dealer.deal(seeds, visited[owners], draws, active[owners], of_draws.n_columns)[0],
+            shares=(of_draws.pairs_in(n_portions) / (of_draws.n_columns - 1)).astype(np.float32),
             gaps=regression.gaps,
             gap_sizes=layouts.gap_sizes[row],
             seen=is_seen,
         )
         scale = layouts.scales[row]
         totals = ((block.full[row] - block.starts[row].take(visited, axis=0)) / scale).T.astype(np.float32, order="C")
-        survey = Survey(design, visits, sample, regression)
+        survey = Survey(shapes.n_columns, visits, sample, regression)
         return survey.mean(np.ascontiguousarray(stored.odd_parts.T), totals, layouts.pilots.at(row)).times(scale)
 
 
