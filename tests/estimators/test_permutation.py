@@ -373,6 +373,19 @@ def test_rare_classes_do_not_make_a_default_call_dear():
     assert shapband.explain(lambda x: softmax(x @ slopes, axis=1), rows[:4], rows[4:]).n_evals.mean() < 20_000
 
 
+@pytest.mark.parametrize("steepness", [3, 12, 60])
+def test_payoffs_of_very_different_sizes(steepness):
+    """Whole rows have probabilities as small as 1e-200, and only a few mixes of two have large ones."""
+    rng = np.random.default_rng(0)
+    signs = np.r_[np.ones(5), -np.ones(5)]
+    rows = rng.normal(size=(41, 10)) / 4 + np.r_[-1, np.ones(40)][:, None] * signs
+    model = lambda x: expit(steepness * (x.sum(axis=1) - 7))  # noqa: E731
+    truth = brute_force(table_game(model, rows[0], rows[1:]), 10)
+    values, low, high = repeated(model, rows[0], rows[1:], 100, budget=3000)
+    assert_unbiased(values, truth)
+    assert covered(truth, low, high) > 0.92
+
+
 def test_wild_values_in_a_few_background_rows_do_not_upset_the_control_variate():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(2001, 20))

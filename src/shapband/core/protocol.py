@@ -206,8 +206,8 @@ class Pairing(Protocol):
     def expect(self, needed: Floats) -> None:
         """Size the next round: each row seems to need so many evaluations in all, which is infinite without a goal."""
 
-    def parted(self, row: int) -> tuple[Ints, Floats]:
-        """How many pairs each scenario has had, and for each output the largest of their jumps, as in `RuleSearch`."""
+    def n_pairs(self, row: int) -> Floats:
+        """About how many each scenario has had. The estimate allows for any rule that they have shown."""
 
 
 @runtime_checkable

@@ -35,9 +35,7 @@ class RuleSearch:
         scenarios, coalitions, enough = _design(block.scenarios, block.n_players)
         wanted = np.ones((len(rows), len(scenarios)), bool)
         if isinstance(run, Pairing):
-            for place, row in enumerate(rows.tolist()):
-                n_pairs, self.jumps[row] = run.parted(row)
-                wanted[place] = n_pairs[scenarios] < enough
+            wanted = np.array([run.n_pairs(row)[scenarios] < enough for row in rows.tolist()])
         places, at = np.nonzero(wanted)
         owners = rows[places]
         live = block.differs(owners, scenarios[at])
@@ -51,9 +49,7 @@ class RuleSearch:
             payoffs = yield Request(owners.repeat(2), scenarios.repeat(2), sides)
             jumps = payoffs[::2] + payoffs[1::2] - block.full[owners] - block.starts[owners, scenarios]
             firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-            self.jumps[owners[firsts]] = np.maximum(
-                self.jumps[owners[firsts]], np.maximum.reduceat(np.abs(jumps), firsts)
-            )
+            self.jumps[owners[firsts]] = np.maximum.reduceat(np.abs(jumps), firsts)
         self.done[rows] = affordable[rows]
 
     def widen(self, run: BlockRun, estimate: Estimate, rows: Ints, evaluations: Ints) -> Estimate:

@@ -12,6 +12,8 @@ from shapband.support.compiling import vectorised
 
 _OPENNESS = np.float32(0.2)
 """A prediction's variance follows the squared gap, whose mean is 1, plus this."""
+_SHORTEST = np.float32(1e-12)
+"""Added to what a cubic term's weights are divided by, so that their squares stay within single precision."""
 
 
 class Sample(NamedTuple):
@@ -79,7 +81,7 @@ def correct(
         first, last = sample.first_draws[visit], sample.first_draws[visit + 1]
         borrows = settings.number > 0 and last - first > 1
         lack, openness, covered = totals[visit], TINY * TINY, np.float32(0)
-        span = span_squares = n_active = TINY
+        span, span_squares, n_active = _SHORTEST, np.float32(0), TINY
         for column in range(len(h)):
             j = players[first, column]
             gap = sample.gaps[j, visit]
@@ -115,7 +117,7 @@ def correct(
                 own_squares += own * own
             found.agreement[0] += settings.weights[visit] * products
             found.agreement[1] += settings.weights[visit] * own_squares
-            excess, total, total_squares, length = total / openness, TINY, TINY, TINY
+            excess, total, total_squares, length = total / openness, np.float32(0), np.float32(0), _SHORTEST
             for column in range(len(h)):
                 j = players[draw, column]
                 own = h[column] = completed[j] + (h[column] - excess * doubt[j] if borrows else np.float32(0))
@@ -136,7 +138,7 @@ def correct(
                         for column in range(len(h)):
                             u += design.signs[i, column] * distance[column]
                             q += design.signs[i, column] * distance[column] * distance[column]
-                        found.second_terms[at] = cubic(u, q, span, span_squares, np.float32(1) / span)
+                        found.second_terms[at] = cubic(u, q, span - _SHORTEST, span_squares, np.float32(1) / span)
                         u = q = np.float32(0)
                     for column in range(len(h)):
                         u += design.signs[i, column] * h[column]
@@ -167,7 +169,7 @@ def correct(
                         found.variances[0, players[draw, column]] += squares[column]
                         found.factor[group, players[draw, column]] += signed[column]
                         squares[column] = signed[column] = 0
-            reach = (total * total + np.float32(3) * total_squares) / (length * length + TINY)
+            reach = (total * total + np.float32(3) * total_squares) / (length * length)
             known_of_draw = regressors(length, reach, span / n_active, totals[visit])
             for k, each in enumerate((ff, fs, fs, ss, fr, sr, rr, count, *known_of_draw)):
                 found.sums[k, draw] = each

@@ -68,7 +68,8 @@ class PairDesign:
         random = np.random.default_rng(m)
         self.orders = random.permutation(m)[None]
         """(pairs, columns): each row starts with its members. A single row serves pair i when shifted by i."""
-        self.signs = self.plain = self.ridge = np.zeros((1, m))
+        self.signs: np.ndarray = np.zeros((1, m))
+        self.plain = self.ridge = self.signs
         self.leakage = 1.0
         """With the ridge weights: the share of h's squared error that is left in f, after all the pairs."""
         if m <= MOST_SEARCHED:

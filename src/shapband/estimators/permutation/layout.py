@@ -36,7 +36,7 @@ class RowLayouts:
 
         scale = np.maximum(guards.largest_total, guards.largest_contribution)
         self.scales = np.where(scale > 0, scale, np.abs(block.full) + (block.full == 0))
-        """(rows, outputs): what payoffs are divided by, to suit single precision."""
+        """(rows, outputs): what the pilot's contributions are divided by."""
         self.pilots = self._pilots(walked * guards.seen[:, None, None] / self.scales[:, None, :, None])
         self.dealer = self._dealer()
         self.spreads = self._spreads(is_shared)

@@ -54,12 +54,10 @@ class TableRun:
     def estimate(self, rows: Ints) -> Estimate:
         return self.guards.estimate(rows, [self._mean(row) for row in rows.tolist()])
 
-    def parted(self, row: int) -> tuple[Ints, Floats]:
+    def n_pairs(self, row: int) -> Floats:
         if not self.pairs:
-            return np.zeros(len(self.block.scenarios.weights), np.intp), np.zeros(self.block.full.shape[1])
-        return (self.pairs.layouts.dealer.portion_pairs[row] * self.pairs.sweeps.done[row]).astype(
-            np.intp
-        ), self.pairs.largest_jumps[row]
+            return np.zeros(len(self.block.scenarios.weights))
+        return self.pairs.layouts.dealer.portion_pairs[row] * self.pairs.sweeps.done[row]
 
     def _walk(self, counts: Ints, limits: Ints) -> Round:
         draws = draw_by_weight(self.block, self.n_walked, counts)
@@ -99,7 +97,6 @@ class _Pairs:
         """Of everything, until more is evaluated."""
         self.too_little = np.zeros(n_rows, np.intp)
         """A limit that is known not to pay for the next portion."""
-        self.largest_jumps = np.zeros(guards.block.full.shape)
 
     def round_sizes(self, needed: Floats | None, spent: Ints) -> Floats:
         """The evaluations of the next round, if the goal seems to need so many in all. Zero stands for not known."""
@@ -159,5 +156,5 @@ class _Pairs:
         ends = (block.full[rows] + block.starts[rows, evaluated.scenarios]).repeat(np.diff(evaluated.edges), axis=0)
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         jumps = np.maximum.reduceat(np.abs(payoffs[:, 0] + payoffs[:, 1] - ends), evaluated.edges[firsts])
-        self.largest_jumps[rows[firsts]] = np.maximum(self.largest_jumps[rows[firsts]], jumps)
+        self.guards.largest_jump[rows[firsts]] = np.maximum(self.guards.largest_jump[rows[firsts]], jumps)
         self.probes.note(evaluated)

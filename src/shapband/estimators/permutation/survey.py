@@ -55,6 +55,10 @@ class PilotFit(NamedTuple):
     def at(self, index: int | slice) -> "PilotFit":
         return PilotFit(self.contributions[index], self.slopes[index], self.unexplained[index])
 
+    def times(self, scale: Singles) -> "PilotFit":
+        """`scale` is (outputs,). Only the ratios of `unexplained` matter."""
+        return PilotFit(self.contributions * scale[:, None, None], self.slopes * scale[:, None], self.unexplained)
+
 
 class Survey:
     """Passes over the draws take turns with the fits. A better g and better cubic terms make the draws less noisy, and

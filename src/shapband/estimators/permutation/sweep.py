@@ -17,7 +17,7 @@ from shapband.estimators.permutation.design import GOLDEN, Shapes
 from shapband.estimators.permutation.guards import RowMean
 from shapband.estimators.permutation.layout import RowLayouts
 from shapband.estimators.permutation.survey import Survey, Visits
-from shapband.support.arrays import Bits, Floats, Ints, Masks, Singles, count_bits, scramble
+from shapband.support.arrays import Bits, Floats, Ints, Masks, count_bits, scramble
 
 _FEWEST_PORTIONS, _FEWEST_DRAWS = 8, 2
 """For an estimate that is better than the pilot's."""
@@ -32,7 +32,7 @@ class Portions(NamedTuple):
     numbers: Ints  # j
     counts: Ints  # of its pairs
     pairs: Ints  # (pairs,): which of the design's each is
-    odd_parts: Singles  # (pairs, outputs)
+    differences: Floats  # (pairs, outputs): twice the odd parts
 
 
 class Evaluated(NamedTuple):
@@ -98,14 +98,13 @@ class Sweeps:
 
     def _store(self, evaluated: Evaluated, counts: Ints, pairs: Ints) -> None:
         rows, scenarios, numbers, edges, _, payoffs = evaluated
-        halves = (0.5 / self.layouts.scales)[rows].repeat(counts, axis=0)
-        odd_parts = ((payoffs[:, 0] - payoffs[:, 1]) * halves).astype(np.float32)
+        differences = payoffs[:, 0] - payoffs[:, 1]
         np.add.at(self.done.ravel(), rows * self.done.shape[1] + scenarios, 1)
         bounds = rows.searchsorted(np.arange(len(self.done) + 1))
         for row in (bounds[1:] > bounds[:-1]).nonzero()[0].tolist():
             own, its_pairs = slice(bounds[row], bounds[row + 1]), slice(edges[bounds[row]], edges[bounds[row + 1]])
             self.stored[row].append(
-                Portions(scenarios[own], numbers[own], counts[own], pairs[its_pairs], odd_parts[its_pairs])
+                Portions(scenarios[own], numbers[own], counts[own], pairs[its_pairs], differences[its_pairs])
             )
 
     def mean(self, row: int, seen: Masks) -> RowMean | None:
@@ -151,10 +150,13 @@ class Sweeps:
             gap_sizes=layouts.gap_sizes[row],
             seen=is_seen,
         )
-        scale = layouts.scales[row]
+        # Payoffs are scaled to at most 1, to suit single precision. A mixed row may dwarf all that the pilot met.
+        differences = np.ascontiguousarray(stored.differences.T)
+        scale = np.maximum(layouts.scales[row], np.abs(differences).max(axis=1) / 2)
+        odd_parts = (differences / (2 * scale[:, None])).astype(np.float32)
         totals = ((block.full[row] - block.starts[row].take(visited, axis=0)) / scale).T.astype(np.float32, order="C")
-        survey = Survey(shapes.n_columns, visits, sample, regression)
-        return survey.mean(np.ascontiguousarray(stored.odd_parts.T), totals, layouts.pilots.at(row)).times(scale)
+        pilot = layouts.pilots.at(row).times((layouts.scales[row] / scale).astype(np.float32))
+        return Survey(shapes.n_columns, visits, sample, regression).mean(odd_parts, totals, pilot).times(scale)
 
 
 def _edges(counts: Ints) -> Ints:
