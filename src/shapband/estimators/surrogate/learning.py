@@ -33,6 +33,8 @@ END_SLOPE_SHARE = 0.3
 """A few small coalitions cannot tell slopes from noise, and a fit that assumed noise would never ask for more."""
 MOST_SETS, LEAST_SCORE = 600, 4.0
 """The most single interactions, and the squared z-score under which one is dropped."""
+MOST_TRUSTING_PLAYERS = 64
+"""Among more, many known sets are there by chance, and counting them would let in ever more."""
 N_SEARCHED, N_PARENTS, N_CHILDREN, N_CANDIDATES = 128, 120, 30, 600
 """The width of the search for interactions: see `_candidate_sets`."""
 
@@ -184,7 +186,7 @@ def _add_interactions(posterior: GamePosterior) -> GamePosterior:
     features = parities(z, candidates)
     whitened = posterior.whiten(features)
     gram, quality = whitened.T @ whitened, alpha @ features
-    threshold = _threshold(np.log(prior.relevance) @ candidates.T, candidates.sum(axis=1), len(known))
+    threshold = _threshold(np.log(prior.relevance) @ candidates.T, candidates.sum(axis=1), known)
     least_sparsity, noise = 1e-6 * np.abs(np.diag(gram)), 1.0
     chosen, variances = [], []
     for _ in range(min(min(MOST_SETS, len(z) // 3) - len(prior.sparse_sets), len(candidates))):
@@ -205,11 +207,12 @@ def _add_interactions(posterior: GamePosterior) -> GamePosterior:
     return posterior.with_sets(candidates[chosen], np.array(variances)) if chosen else posterior
 
 
-def _threshold(log_relevance: Floats, orders: Ints, n_known: int) -> Floats:
+def _threshold(log_relevance: Floats, orders: Ints, known: Masks) -> Floats:
     """The squared z-score that a set needs. It grows as the set's prior odds fall.
 
-    Those are its chance among draws of players by relevance, times the number of sets that the game has shown so far.
+    Those are its chance among draws of players by relevance, times the number of `known` sets.
     """
+    n_known = len(known) if known.shape[1] <= MOST_TRUSTING_PLAYERS else 0
     log_odds = log_relevance + gammaln(np.arange(orders.max(initial=0) + 1) + 1)[orders] + np.log1p(n_known)
     return np.where(orders > 1, np.maximum(2.5 - 1.5 * log_odds, LEAST_SCORE), np.inf)
 
@@ -232,9 +235,7 @@ def _candidate_sets(z: Floats, alpha: Floats, relevance: Floats, roots: Masks, k
     orders = parents.sum(axis=1)[:, None] + 2 - 2 * parents[:, first] - 2 * parents[:, second]
     # Most sets explain nothing, so their mean square turns the rest into squared z-scores.
     scores = squares / (squares.mean(axis=1, keepdims=True) + 1e-300)
-    scores -= _threshold(
-        toggled[:, first] + toggled[:, second] + (parents @ log_relevance)[:, None], orders, len(known)
-    )
+    scores -= _threshold(toggled[:, first] + toggled[:, second] + (parents @ log_relevance)[:, None], orders, known)
     best = np.argpartition(-scores, min(N_CHILDREN, len(i) - 1), axis=1)[:, :N_CHILDREN]
     parent, pair = np.repeat(np.arange(len(parents)), best.shape[1]), best.ravel()
     children = parents[parent] ^ (np.arange(n) == first[pair, None]) ^ (np.arange(n) == second[pair, None])
