@@ -381,7 +381,7 @@ def test_payoffs_of_very_different_sizes(steepness):
     rows = rng.normal(size=(41, 10)) / 4 + np.r_[-1, np.ones(40)][:, None] * signs
     model = lambda x: expit(steepness * (x.sum(axis=1) - 7))  # noqa: E731
     truth = brute_force(table_game(model, rows[0], rows[1:]), 10)
-    values, low, high = repeated(model, rows[0], rows[1:], 100, budget=3000)
+    values, low, high = repeated(model, rows[0], rows[1:], 500, budget=3000)
     assert_unbiased(values, truth)
     assert covered(truth, low, high) > 0.92
 

@@ -206,8 +206,8 @@ class Pairing(Protocol):
     def expect(self, needed: Floats) -> None:
         """Size the next round: each row seems to need so many evaluations in all, which is infinite without a goal."""
 
-    def n_pairs(self, row: int) -> Floats:
-        """About how many each scenario has had. The estimate allows for any rule that they have shown."""
+    def parted(self, row: int) -> tuple[Floats, Floats]:
+        """About how many pairs each scenario has had, and each output's largest jump in them, as in `RuleSearch`."""
 
 
 @runtime_checkable

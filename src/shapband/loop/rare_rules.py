@@ -35,7 +35,9 @@ class RuleSearch:
         scenarios, coalitions, enough = _design(block.scenarios, block.n_players)
         wanted = np.ones((len(rows), len(scenarios)), bool)
         if isinstance(run, Pairing):
-            wanted = np.array([run.n_pairs(row)[scenarios] < enough for row in rows.tolist()])
+            for place, row in enumerate(rows.tolist()):
+                n_pairs, self.jumps[row] = run.parted(row)
+                wanted[place] = n_pairs[scenarios] < enough
         places, at = np.nonzero(wanted)
         owners = rows[places]
         live = block.differs(owners, scenarios[at])
@@ -49,7 +51,8 @@ class RuleSearch:
             payoffs = yield Request(owners.repeat(2), scenarios.repeat(2), sides)
             jumps = payoffs[::2] + payoffs[1::2] - block.full[owners] - block.starts[owners, scenarios]
             firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-            self.jumps[owners[firsts]] = np.maximum.reduceat(np.abs(jumps), firsts)
+            largest = np.maximum.reduceat(np.abs(jumps), firsts)
+            self.jumps[owners[firsts]] = np.maximum(self.jumps[owners[firsts]], largest)
         self.done[rows] = affordable[rows]
 
     def widen(self, run: BlockRun, estimate: Estimate, rows: Ints, evaluations: Ints) -> Estimate:

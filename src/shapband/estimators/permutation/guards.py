@@ -164,12 +164,12 @@ class Guards:
         return replace(estimate, variance=possible.mT * (estimate.variance + (guards + ~seen * unseen).mT))
 
     def _rare_event_variance(self, rows: Ints, mean: Floats, m: Floats) -> Floats:
-        """(D / m)^2: any player's next draw might be D, the largest contribution or jump, or else the largest total."""
+        """(D / m)^2: any player's next draw might be D, the largest contribution so far, or else the largest total."""
         largest = np.maximum(self.largest_contribution[rows], np.abs(mean).max(axis=2))
         largest = np.where(largest > 0, largest, self.largest_total[rows])
-        largest = np.maximum(largest, self.largest_jump[rows])
         # A move that no whole walk has matched comes from something rare, which mixed rows may set off too.
-        unmatched = self.known_move[rows] * (self.known_move[rows] > self.longest_walk[rows])
+        move = np.maximum(self.known_move[rows], self.largest_jump[rows])
+        unmatched = move * (move > self.longest_walk[rows])
         return (np.maximum(largest, unmatched)[..., None] / m) ** 2
 
     def _outlier_variance(self, rows: Ints, m: Floats) -> Floats:

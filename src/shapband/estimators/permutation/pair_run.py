@@ -54,10 +54,10 @@ class TableRun:
     def estimate(self, rows: Ints) -> Estimate:
         return self.guards.estimate(rows, [self._mean(row) for row in rows.tolist()])
 
-    def n_pairs(self, row: int) -> Floats:
+    def parted(self, row: int) -> tuple[Floats, Floats]:
         if not self.pairs:
-            return np.zeros(len(self.block.scenarios.weights))
-        return self.pairs.layouts.dealer.portion_pairs[row] * self.pairs.sweeps.done[row]
+            return np.zeros(len(self.block.scenarios.weights)), self.guards.largest_jump[row]
+        return self.pairs.layouts.dealer.portion_pairs[row] * self.pairs.sweeps.done[row], self.guards.largest_jump[row]
 
     def _walk(self, counts: Ints, limits: Ints) -> Round:
         draws = draw_by_weight(self.block, self.n_walked, counts)
