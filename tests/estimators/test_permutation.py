@@ -386,6 +386,22 @@ def test_payoffs_of_very_different_sizes(steepness):
     assert covered(truth, low, high) > 0.92
 
 
+def test_weights_that_leave_almost_nothing_to_the_other_rows():
+    rows, slopes = rows_of(30, 20), np.arange(20.0)
+    background = shapband.Background(rows, np.r_[1, np.full(29, 1e-40)])
+    result = shapband.explain(lambda x: x @ slopes, rows[:2], background, budget=3000, method="permutation")
+    np.testing.assert_allclose(result.values, (rows[:2] - rows[0]) * slopes, atol=1e-2)
+    assert np.isfinite(result.standard_error).all()
+
+
+def test_an_extreme_background_row_of_a_small_output_is_inside_its_intervals():
+    rows = rows_of(3001, 6)
+    rows[7, 2] = 3000
+    model = lambda x: np.column_stack([1e6 * x[:, 0], x[:, 1] + np.maximum(x[:, 2] - 100, 0)])  # noqa: E731
+    _, low, high = repeated(model, rows[0], rows[1:], budget=600)
+    assert covered(-2900 / 3000, low[:, 2, 1], high[:, 2, 1]) > 0.92
+
+
 def test_wild_values_in_a_few_background_rows_do_not_upset_the_control_variate():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(2001, 20))

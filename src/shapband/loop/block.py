@@ -252,7 +252,8 @@ class BlockLoop:
         may_skip = decision.doubtful is None and not self.game.cached
         self.schedule.note(rows, self.evaluator.spent[rows], decision.shortfall, may_skip)
         if decision.doubtful is not None:
-            self.doubtful = np.zeros((len(self.open), self.plan.estimand.n_terms), bool)
+            if self.doubtful is None:
+                self.doubtful = np.zeros((len(self.open), self.plan.estimand.n_terms), bool)
             self.doubtful[rows] = decision.doubtful
         return decision
 

@@ -64,12 +64,13 @@ class RuleSearch:
         if isinstance(run, CountingDraws):
             tries = run.tries_at(rows, self.jumps[rows].max(axis=1))[..., None]
             n_draws = np.where(np.isnan(tries), n_draws, tries)
-        return estimate.plus((estimate.variance > 0) * (self.jumps[rows, None] / n_draws) ** 2)
+        jumps = self.jumps[rows] * self.done[rows, None]
+        return estimate.plus((estimate.variance > 0) * (jumps[:, None] / n_draws) ** 2)
 
 
 def _design(scenarios: Scenarios, n_players: int) -> tuple[Ints, Bits, Floats]:
     """The background rows to search, which all rows share; for each, one side of a pair of coalitions; and how many
-    random pairs there would do as well. Two of those part any two players more surely than one pair of the sweep."""
+    random pairs there would do as well. Twice as many part nearly every two players, at many more sizes."""
     if "rule search" not in scenarios.memo:
         swept, halves = _sweep(len(scenarios.weights), n_players)
         unusual, players = _unusual(scenarios, max(len(swept), 2**21 // n_players))

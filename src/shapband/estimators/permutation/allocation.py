@@ -56,6 +56,6 @@ def spreads(weights: Floats, squared_distances: np.ndarray, slopes: Floats, size
     def relative(amounts: np.ndarray) -> Floats:
         return amounts / ((amounts * weights).sum(axis=1, keepdims=True) + 1e-300)
 
-    by_distance = (relative(squared_distances) + _DISTANCE_FLOOR).astype(np.float32) ** _DISTANCE_POWER
+    by_distance = (relative(squared_distances) + _DISTANCE_FLOOR) ** _DISTANCE_POWER
     usual = relative(by_distance * np.sqrt(relative(slopes) + _SLOPE_FLOOR))
     return relative(np.maximum(usual, relative(sizes) / _OUTLYING))

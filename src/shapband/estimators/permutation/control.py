@@ -151,10 +151,12 @@ class Fitted(NamedTuple):
 def fit(regression: Regression, seen: Ints, observed: Singles, fitted: Fitted, room: Singles) -> None:
     """Fit the players who have been `seen` anew. `room` is (4, observations).
 
-    An observation from the share k of a draw has its player's own error, and (1 / k - 1) times the mean player's. The
-    errors of the earlier fit show both, which sets each player's noise against its priors.
+    Take an observation that rests on the share k of a draw. Its variance about g is its player's own unexplained
+    variance, plus (1 / k - 1) times the mean of that over the players. Both are estimated from the errors of the
+    earlier fit. The ridge penalty is that variance over the prior, so a player with little of its own is shrunk most.
     """
     shares, weights, gaps, predicted = regression.shares, regression.weights, regression.gaps, fitted.predicted
+    residuals, own_parts, regressors, own_weights = room[0], room[1], room[2], room[3]
     summed = summed_squares = pooled = TINY
     for at in range(len(shares)):
         summed += shares[at]
@@ -174,30 +176,30 @@ def fit(regression: Regression, seen: Ints, observed: Singles, fitted: Fitted, r
         noise = summed_squares / summed + (1 - 0.9 * summed_squares / summed) * pooled / own
         mean, own_share = 0.0, np.float32(_GAP_NOISE * summed_squares / (summed * noise) + 0.1)
         for at in range(len(shares)):
-            room[0, at], room[1, at] = observed[j, at], 0  # the residual, and the observation's own part
-            room[3, at] = weights[at] / (np.float32(1) - own_share + own_share * gaps[j, at] * gaps[j, at])
+            residuals[at], own_parts[at] = observed[j, at], 0
+            own_weights[at] = weights[at] / (np.float32(1) - own_share + own_share * gaps[j, at] * gaps[j, at])
         for term in range(len(regression.penalties)):
             precision, summed_products = np.float32(_SLOPE_PENALTY + noise * regression.penalties[term]), np.float32(0)
             own_bin = np.int8(term - len(regression.traits))
             if own_bin < 0:
                 for at in range(len(shares)):
-                    room[2, at] = gaps[j, at] * regression.traits[term, at]
+                    regressors[at] = gaps[j, at] * regression.traits[term, at]
             elif own_bin != regression.row_bins[j]:
                 for at in range(len(shares)):
-                    room[2, at] = regression.bins[j, at] == own_bin
+                    regressors[at] = regression.bins[j, at] == own_bin
             else:
                 continue
             for at in range(len(shares)):
-                regressor = room[2, at]
-                precision += room[3, at] * regressor * regressor
-                summed_products += room[3, at] * regressor * room[0, at]
+                regressor = regressors[at]
+                precision += own_weights[at] * regressor * regressor
+                summed_products += own_weights[at] * regressor * residuals[at]
             coefficient = summed_products / precision
             mean += coefficient * regression.means[term, j]
             for at in range(len(shares)):
-                own_precision = room[3, at] * room[2, at] * room[2, at]
-                room[0, at] -= coefficient * room[2, at]
-                room[1, at] += room[0, at] * own_precision / (precision - own_precision)
+                own_precision = own_weights[at] * regressors[at] * regressors[at]
+                residuals[at] -= coefficient * regressors[at]
+                own_parts[at] += residuals[at] * own_precision / (precision - own_precision)
         for at in range(len(shares)):
-            predicted[j, at] = observed[j, at] - room[0, at] - room[1, at]
-            mean -= regression.scenario_weights[at] * room[1, at]
+            predicted[j, at] = observed[j, at] - residuals[at] - own_parts[at]
+            mean -= regression.scenario_weights[at] * own_parts[at]
         fitted.mean[j] = mean

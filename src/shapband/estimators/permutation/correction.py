@@ -17,7 +17,10 @@ _SHORTEST = np.float32(1e-12)
 
 
 class Sample(NamedTuple):
-    """A row's evaluated pairs. A *visit* is a scenario that has any. Draws are in the order of their visits."""
+    """A row's evaluated pairs. A *visit* is a scenario that has any. Draws are in the order of their visits.
+
+    Here and below, an axis of players ends with nobody, who fills the columns that are left over.
+    """
 
     first_draws: Ints  # (visits + 1,)
     first_portions: Ints  # (draws + 1,)
@@ -39,7 +42,7 @@ class Settings(NamedTuple):
     trust: float  # the weight of another whole draw in a draw's h, where g has 1
     weights: Singles  # (visits,): one over the squared spread
     coefficients: Singles  # (2, draws): of the cubic terms
-    deviations: Singles  # (draws,), or empty for no variance: from its A_i r_i to their deviations in the estimate
+    deviations: Singles  # (draws,): times A_i r_i, that term's standard deviation in the estimate. Last pass only
 
 
 class Found(NamedTuple):
@@ -49,7 +52,7 @@ class Found(NamedTuple):
     of_draws: Singles  # (draws, columns): k h + the sum of A_i r_i. It comes with those of the pass before
     of_visits: Singles  # (players, visits): f
     sums: Singles  # (rows, draws): as `cubics` lays them out
-    agreement: Floats  # (2,): sums of products of the draws' earlier deviations from g: with the others', and own
+    agreement: Floats  # (2,): with d a draw's f - g in the pass before: the sums of d . (the others' d), and of d . d
     variances: Floats  # (2, players): from the choice of pairs, by single pairs and by whole draws. It is added to
     factor: Singles  # (groups, players): as in `Estimate`. It is added to
 
@@ -169,8 +172,8 @@ def correct(
                         found.variances[0, players[draw, column]] += squares[column]
                         found.factor[group, players[draw, column]] += signed[column]
                         squares[column] = signed[column] = 0
-            reach = (total * total + np.float32(3) * total_squares) / (length * length)
-            known_of_draw = regressors(length, reach, span / n_active, totals[visit])
+            extent = (total * total + np.float32(3) * total_squares) / (length * length)
+            known_of_draw = regressors(length, extent, span / n_active, totals[visit])
             for k, each in enumerate((ff, fs, fs, ss, fr, sr, rr, count, *known_of_draw)):
                 found.sums[k, draw] = each
 

@@ -25,14 +25,16 @@ N_FOLDS, _N_REGRESSORS, _TINY = 6, 6, 1e-30
 # weights 1 / |x_i|^2.
 GRAM, CROSS, SQUARES, N_PAIRS = slice(0, 4), slice(4, 6), 6, 7
 """The two terms times each other; times the residuals; the residuals squared; and the number of pairs."""
+_BY_FIRST, _BY_SECOND, _DIAGONAL, _OFF_DIAGONAL = slice(0, 2), slice(2, 4), slice(0, 4, 3), slice(1, 2)
+"""Parts of the first of those, which is a 2 by 2 matrix."""
 REGRESSORS, LENGTH, N_ROWS = slice(8, 20), 8, 20
 """For each term in turn, what its shared coefficient is regressed on. The first is the sum of |h|."""
 
 
 @inlined
-def regressors(length: Single, reach: Single, distance: Single, total: Single) -> tuple:
+def regressors(length: Single, extent: Single, distance: Single, total: Single) -> tuple:
     """From the sum of |h|; (A^2 + 3 Q) / length^2 for h, which is how far u ranges; the mean distance; and T."""
-    steepness, size, one = length / (reach + np.float32(0.3)), abs(total), np.float32(1)
+    steepness, size, one = length / (extent + np.float32(0.3)), abs(total), np.float32(1)
     of_first = length, length * total, length * length, steepness, steepness * size, total
     return (*of_first, length, total, total * size, total * distance, distance, one)
 
@@ -72,11 +74,14 @@ def own_coefficients(draws: Singles, shared: Singles, first_draws: Ints) -> Floa
     """What to add to the `shared` coefficients, by a ridge regression on the other draws of each draw's scenario."""
     draws, shared = draws[..., : first_draws[-1]], shared[..., : first_draws[-1]]
     own = draws[:, : N_PAIRS + 1].astype(float)
-    left = own[:, CROSS] - own[:, 0:2] * shared[:, :1] - own[:, 2:4] * shared[:, 1:]
+    left = own[:, CROSS] - own[:, _BY_FIRST] * shared[:, :1] - own[:, _BY_SECOND] * shared[:, 1:]
     own[:, SQUARES] -= (shared * (own[:, CROSS] + left)).sum(axis=1)
     own[:, CROSS] = left
     others = np.add.reduceat(own, first_draws[:-1], axis=2).repeat(np.diff(first_draws), axis=2) - own
     noise = np.abs(others[:, SQUARES]) / (np.maximum(others[:, N_PAIRS], 1) * np.square(draws[:, LENGTH], dtype=float))
-    diagonal, off_diagonal = 1.001 * others[:, 0:4:3] + (noise[:, None] + _TINY) / _OWN_PRIORS, others[:, 1:2]
+    diagonal, off_diagonal = (
+        1.001 * others[:, _DIAGONAL] + (noise[:, None] + _TINY) / _OWN_PRIORS,
+        others[:, _OFF_DIAGONAL],
+    )
     solved = diagonal[:, ::-1] * others[:, CROSS] - off_diagonal * others[:, CROSS][:, ::-1]
     return solved / (diagonal[:, :1] * diagonal[:, 1:] - np.square(off_diagonal))

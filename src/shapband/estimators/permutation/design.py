@@ -52,7 +52,7 @@ class Matrices(NamedTuple):
 
     signs: Singles  # (pairs or 1, columns): 1{S_i} - 1/2
     weights: Singles  # (pairs or 1, columns): A_i
-    ranks: Ints  # (0 or 2 columns,): pair i holds column c if ranks[c - i + m] < its size
+    ranks: Ints  # (2 m,), or empty if searched: pair i holds column c if ranks[c - i + m] < its size
     sizes: Ints  # (pairs,)
     precisions: Singles  # (pairs,): 1 / |x_i|^2
 

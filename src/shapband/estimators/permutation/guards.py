@@ -17,7 +17,7 @@ TINY = 1e-300
 _OUTLYING = 10
 """A scenario is outlying if its total is over this many times the mean size."""
 _LEAST_TILT = 1 / 4
-"""An outlying scenario's share of the draws is at least this times its share of the totals' sizes."""
+"""A scenario's share of the draws is at least this times its share of the totals' sizes."""
 _ROUNDING = 1e-13
 """The relative change that an input's place in a model's batch can cause: some hundreds of units in the last place."""
 _FEW_SCENARIOS = 2048
@@ -114,10 +114,12 @@ class Guards:
         sizes = np.abs(block.full[:, None] - block.starts).mT
         self.largest_total, masses = sizes.max(axis=2), sizes * weights
         mean_size = masses.sum(axis=2)
-        self.outlying_mass = (masses * (masses > _OUTLYING * mean_size[..., None] * weights)).sum(axis=2)
-        """The sum of w_b |T_b| over the outlying scenarios."""
-        self.outlier_chance = _LEAST_TILT * self.outlying_mass / np.maximum(mean_size, TINY)
-        """A lower bound on the chance that a draw is one of them."""
+        is_outlying = masses > _OUTLYING * mean_size[..., None] * weights
+        self.outlying_masses = masses * is_outlying
+        """(rows, outputs, scenarios): w_b |T_b| for the outlying scenarios, until they have had a whole draw."""
+        shares = masses.sum(axis=1) / np.maximum(mean_size.sum(axis=1, keepdims=True), TINY)
+        self.outlier_chance = (np.maximum(_LEAST_TILT * shares, weights / 2)[:, None] * is_outlying).sum(axis=2)
+        """About the least chance that a draw is one of them. Draws go by the sizes of all outputs together."""
         self.known_move = np.minimum(np.abs(block.starts - block.empty[:, None]).max(axis=1), _OUTLYING * mean_size)
         """How far the scenarios alone show that a payoff can move, short of the outlying ones."""
 
@@ -177,7 +179,9 @@ class Guards:
 
         Any player may be what sets them apart, and it takes several draws of them to tell.
         """
-        return (self.outlying_mass[rows, :, None] / (1 + self.outlier_chance[rows, :, None] * m / 2)) ** 2
+        return (
+            self.outlying_masses[rows].sum(axis=2, keepdims=True) / (1 + self.outlier_chance[rows, :, None] * m / 2)
+        ) ** 2
 
 
 def _missed_total_variance(total: Floats, values: Floats, factor: Floats) -> Floats:

@@ -139,6 +139,8 @@ class _Pairs:
         """None until the pairs say more than the pilot. A short sweep is less precise for its cost than a whole one."""
         if row not in self.latest:
             own, earlier = self.sweeps.mean(row, self.guards.seen[row]), self.earlier.get(row)
+            if own:
+                self.guards.outlying_masses[row] *= self.sweeps.done[row] <= self.layouts.dealer.usual_portions[row]
             if own and earlier:
                 weight = (self.sweeps.times[row] / self.sweep_times[row]) ** 2
                 own = earlier.joined(own, weight / (self.n_finished[row] + weight))

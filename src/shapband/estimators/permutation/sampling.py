@@ -15,7 +15,7 @@ from shapband.support.arrays import SPLITMIX_STEP, Bits, Floats, Ints, Masks, co
 MIN_DRAWS = 4
 """That a budget must cover. Fewer leave too few degrees of freedom for an interval."""
 MAX_ROUND_EVALUATIONS = 2**14
-"""For one row in one request. It bounds the memory."""
+"""Of one row's walks in one round. It bounds the memory."""
 GROWTH = 0.4
 """A round adds this share to a row's evaluations. Less would stop nearer the goal, with more model calls."""
 TILT = 1 / 3

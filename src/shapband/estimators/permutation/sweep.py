@@ -21,6 +21,8 @@ from shapband.support.arrays import Bits, Floats, Ints, Masks, count_bits, scram
 
 _FEWEST_PORTIONS, _FEWEST_DRAWS = 8, 2
 """For an estimate that is better than the pilot's."""
+_MOST_SPREAD = 1e4
+"""A scenario of tiny weight can have any spread, and its precision must not underflow."""
 _UNSEEN = 1e-9
 """Lets players who have changed no payoff take a total that no other can."""
 
@@ -122,7 +124,7 @@ class Sweeps:
             scenarios=visited,
             weights=block.scenarios.weights[visited],
             chances=np.minimum(self.times[row] * layouts.rates[row][visited], 1),
-            precisions=(1 / np.square(layouts.spreads[row][visited])).astype(np.float32),
+            precisions=(1 / np.square(np.minimum(layouts.spreads[row][visited], _MOST_SPREAD))).astype(np.float32),
             n_draws=(done - 1) // shapes.n_portions + 1,
             coverage=shapes.pairs_in(done) / (shapes.n_columns - 1),
         )
