@@ -34,10 +34,11 @@ def speed(cases):
 def rows():
     X, y = make_friedman1(1000, 20, random_state=0)
     model = SVR().fit(X[:500], y[:500])
+    given = {"method": "permutation", "progress": False}  # `auto` would read the model, and not call it
 
     def explainer(n_rows, budget):
         def prepare(workers):
-            prepared = shapband.Explainer(model, X[:500], budget=budget, workers=workers, progress=False)
+            prepared = shapband.Explainer(model, X[:500], budget=budget, workers=workers, **given)
             return lambda: prepared(X[500 : 500 + n_rows])
 
         return prepare

@@ -31,7 +31,7 @@ from sklearn.svm import SVR
 import shapband
 
 BACKGROUND, SPEED_ROWS, ACCURACY_ROWS = 100, 32, 4
-PER_FEATURE = (125, 250, 500, 1000)
+PER_FEATURE = (250, 500, 1000)
 
 
 def table(package, name, target, *unused):
