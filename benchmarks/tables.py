@@ -183,7 +183,7 @@ def plot(found, path):
     panels = figure.subplots(-(-len(found) // 4), 4, sharey=True).ravel()
     for panel, (title, curves) in zip(panels, found.items(), strict=False):
         for (name, curve), marker in zip(curves.items(), "os^D", strict=True):
-            panel.loglog(*curve.T, marker=marker, label=name if name == "shapband" else f"shap {name}")
+            panel.loglog(*curve[curve[:, 1] > 0].T, marker=marker, label=name if name == "shapband" else f"shap {name}")
         panel.set(title=title, xlabel="model rows per feature", xticks=PER_FEATURE, xticklabels=PER_FEATURE)
         panel.xaxis.set_minor_locator(NullLocator())
     panels[0].set_ylabel("relative squared error")
@@ -219,9 +219,11 @@ def main():
             for at, budget in enumerate(PER_FEATURE):
                 # A method that leaves part of its budget unspent is credited as if error fell in proportion.
                 ours, *peers = (curve[at].prod() for curve in found[name].values())
-                gains.append(min(peers) / ours)
+                gains += [min(peers) / ours] if ours else []  # where the budget covers an enumeration, none is counted
                 errors = [f"{curve[at, 1]:.1e}" for curve in found[name].values()]
-                accuracy_lines.append([name, budget, *errors, f"{gains[-1]:.1f}", f"{coverage[at]:.2f}"])
+                accuracy_lines.append(
+                    [name, budget, *errors, f"{gains[-1]:.1f}" if ours else "exact", f"{coverage[at]:.2f}"]
+                )
     if speeds:
         names = "Model|Features|shap's time|Its error|Our time|Our error|Our budget|Model, ns a row|Library, ns a row"
         show(f"{names}|Speed-up", speed_lines)
@@ -229,7 +231,9 @@ def main():
     if gains:
         names = "Model|Rows a feature|shapband|shap Sampling|shap Permutation|shap Kernel|Gain|Coverage"
         show(names, accuracy_lines)
-        print(f"Gain over the best of shap: geometric mean {gmean(gains):.1f}, least {min(gains):.1f}.")
+        print(
+            f"Gain over the best of shap, where shapband samples: geometric mean {gmean(gains):.1f}, least {min(gains):.1f}."
+        )
         if args.plot:
             plot(found, args.plot)
 
