@@ -231,9 +231,8 @@ def main():
     if gains:
         names = "Model|Rows a feature|shapband|shap Sampling|shap Permutation|shap Kernel|Gain|Coverage"
         show(names, accuracy_lines)
-        print(
-            f"Gain over the best of shap, where shapband samples: geometric mean {gmean(gains):.1f}, least {min(gains):.1f}."
-        )
+        summary = f"geometric mean {gmean(gains):.1f}, least {min(gains):.1f}"
+        print(f"Gain over the best of shap, where shapband samples: {summary}.")
         if args.plot:
             plot(found, args.plot)
 
