@@ -87,6 +87,9 @@ def pilot(route: Route, rows: Table, n_rows: int, sample: int, seconds: float) -
     discount = route.plan.estimator.discount if isinstance(route, SampledRoute) else 1
     cap = given or discount * default_cap(n_players, plain_game=False)
     short = replace(options, budget=None, budget_fraction=None, default_cap=min(_GLIMPSE * n_players, cap))
+    if isinstance(route, SampledRoute) and route.calls_model:
+        # The short run may sample what the job will enumerate. Compiling for that must not count in its pace.
+        replace(route, plan=replace(route.plan, options=short)).warm_up()
     outcome, took = _run(route, rows, replace(short, rtol=options.goal.rtol if options.goal else 0.0))
     pace = took / outcome.n_evals.sum()
     cost = _projected(options.goal, outcome)

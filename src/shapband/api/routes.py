@@ -194,7 +194,7 @@ class SampledRoute(Route):
         noise = np.random.default_rng(0)
         starts = noise.random((len(self.games.reference), 1))
         game = self.games.game(self.problem.template, self.problem.background, starts)
-        warm_up(game, self.plan, noise, min(128 * game.n_players, 2**14))
+        warm_up(game, self.plan, noise, min(self.plan.options.default_cap or 128 * game.n_players, 2**14))
 
 
 @dataclass(frozen=True, eq=False)
