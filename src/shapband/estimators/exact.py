@@ -17,7 +17,7 @@ from shapband.core.estimand import Estimand, PairTerms
 from shapband.core.index import Index, log_choose
 from shapband.core.protocol import Block, BlockRun, Estimate, Estimator, Request, Round
 from shapband.estimators.strata import needed_sizes
-from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack
+from shapband.support.arrays import Bits, Floats, Ints, Masks, count_bits, n_words, pack, unpack
 
 MOST_PLAYERS = 26
 """One scenario's payoffs are held at once: half a gigabyte for each output at this size."""
@@ -71,7 +71,7 @@ def enumeration_cost(block: Block, ceiling: int) -> Ints:
     while start < n_scenarios and len(rows := np.flatnonzero(cost <= ceiling)):
         scenarios = np.arange(start, min(4 * start + 4, start + 2**12, n_scenarios))
         differs = block.differs(np.repeat(rows, len(scenarios)), np.tile(scenarios, len(rows)))
-        live = np.bitwise_count(differs).sum(axis=1).reshape(len(rows), -1)
+        live = count_bits(differs).reshape(len(rows), -1)
         counts, which = np.unique(live, return_inverse=True)
         cost[rows] += np.array([_cost(block.index, count) for count in counts.tolist()])[which].sum(axis=1)
         start += len(scenarios)
@@ -105,7 +105,7 @@ class Enumeration:
         chosen = np.flatnonzero((limits > 0) & ~self.done)
         rows, scenarios = np.repeat(chosen, n_scenarios), np.tile(np.arange(n_scenarios), len(chosen))
         differs = block.differs(rows, scenarios)
-        counts = np.bitwise_count(differs).sum(axis=1)
+        counts = count_bits(differs)
         for count in map(int, np.unique(counts[counts > 0])):
             alike = np.flatnonzero(counts == count)
             sizes, index_weights = _few_sizes(block.index, count), block.index.among(count).weights

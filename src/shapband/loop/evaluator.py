@@ -12,7 +12,7 @@ from shapband.core.protocol import Block, Computation, Game, Request
 from shapband.loop.clock import Clock
 from shapband.loop.noise import NoiseCheck
 from shapband.loop.repeats import repeatable_sizes
-from shapband.support.arrays import Bits, Floats, Ints, pack
+from shapband.support.arrays import Bits, Floats, Ints, count_bits, pack
 
 _MOST_KEY_WORDS = 32
 """Wider coalitions are cached under a digest. Otherwise the cache would be quadratic in the players."""
@@ -151,7 +151,7 @@ class Evaluator:
 
     def _keep_first(self, rows: Ints, coalitions: Bits, payoffs: Floats) -> None:
         if self.kept_sizes.any():
-            kept = self.kept_sizes[np.bitwise_count(coalitions).sum(axis=1)]
+            kept = self.kept_sizes[count_bits(coalitions)]
             self.first_payoffs.append((rows[kept], coalitions[kept], payoffs[kept]))
 
     def _pay(self, rows: Ints, scenarios: Ints, coalitions: Bits, is_repeat: bool) -> Steps:

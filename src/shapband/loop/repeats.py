@@ -25,7 +25,7 @@ import numpy as np
 from shapband.core.index import log_choose
 from shapband.core.protocol import Block, Estimate, Estimator, Request, Round
 from shapband.estimators.strata import chunks
-from shapband.support.arrays import Bits, Floats, Ints, Masks, n_words, pack, unpack
+from shapband.support.arrays import Bits, Floats, Ints, Masks, count_bits, n_words, pack, unpack
 
 _GROWTH = 1.3
 _LEAST_AT_ENDS = 4
@@ -67,7 +67,7 @@ class Units(NamedTuple):
 
     @property
     def sizes(self) -> Ints:
-        return np.bitwise_count(self.coalitions).sum(axis=1, dtype=np.intp)
+        return count_bits(self.coalitions)
 
 
 class RowRepeats(ABC):
@@ -214,7 +214,7 @@ class EndpointRepeats(RowRepeats):
         nobody = np.zeros((len(chances), n_words(n)), np.uint64)
         super().__init__(block, row, Units.of(np.arange(len(chances)), nobody, block.starts[row]), gaps)
         self.live = block.differences(row)
-        counts, which = np.unique(np.bitwise_count(self.live).sum(axis=1).clip(1), return_inverse=True)
+        counts, which = np.unique(count_bits(self.live).clip(1), return_inverse=True)
         first, last = np.array([block.index.among(int(count)).weights[[0, -1]] for count in counts])[which].T
         self.of_empty, self.of_full = np.zeros((2, len(chances), 2))
         """(scenarios, 2): the weight of each end in the value of a live player, and in a pair of live players."""

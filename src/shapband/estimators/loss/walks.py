@@ -20,7 +20,7 @@ from shapband.core.margins import Margins
 from shapband.core.protocol import Computation
 from shapband.estimators.loss.task import LossTask, draw_cost, group_size
 from shapband.estimators.permutation.sampling import uniform
-from shapband.support.arrays import Bits, Floats, Ints, Masks
+from shapband.support.arrays import Bits, Floats, Ints, Masks, count_bits
 from shapband.support.compiling import compiled
 from shapband.support.threads import in_threads
 
@@ -131,7 +131,7 @@ class LossWalker:
             return (yield from self._compiled_paths(self.task.margins, rows, picks, orderings))
         task, rows, others = self.task, rows.repeat(picks.shape[1]), picks.ravel()
         active = np.ascontiguousarray(task.differs(rows, others))
-        n_active = np.bitwise_count(active).sum(axis=1, dtype=np.intp)
+        n_active = count_bits(active)
         # How many active players the first and the last evaluated coalition have. A case that asks for nothing is
         # finished, so there is always one.
         first = np.minimum(int(task.knows_start), n_active)

@@ -102,7 +102,7 @@ class Guards:
         """Players who have changed a payoff. The others are given exactly zero."""
         self.n_probes = np.zeros(n_rows)
         """Coalitions in which the unseen players have been flipped, beyond the walks."""
-        self.n_walks = np.zeros(n_rows)
+        self.n_walks = np.zeros(n_rows, np.intp)
         self.has_unlocated_effect = np.zeros(n_rows, bool)
         """Whether one of the unseen players has changed a payoff, and it is not known which."""
         self.possible = np.ones_like(self.seen)

@@ -89,11 +89,11 @@ class RowLayouts:
         self._glance = block.differs(*np.divmod(np.arange(n_rows * n_glanced), n_glanced))
         n_active = count_bits(self._glance).reshape(n_rows, -1)
         most_active = n_active.max(axis=1)
-        if n_scenarios > _GLANCE:
-            # Among many players it matters whether any scenario is too wide to search for.
+        if n_scenarios > _GLANCE and block.n_players <= MOST_SEARCHED:
+            most_active[:] = block.n_players
+        elif n_scenarios > _GLANCE:  # it matters whether any scenario is too wide to search for
             for row in np.flatnonzero(most_active < block.n_players).tolist():
-                is_wide = block.n_players > MOST_SEARCHED
-                most_active[row] = count_bits(block.differences(row)).max() if is_wide else block.n_players
+                most_active[row] = count_bits(block.differences(row)).max()
         return Dealer(block.n_players, most_active, n_active)
 
     def _spreads(self, is_shared: bool) -> Floats:

@@ -28,7 +28,6 @@ class TableRun:
     def __init__(self, block: Block) -> None:
         n_rows, n_outputs = block.full.shape
         self.block, self.guards = block, Guards(block)
-        self.n_walked = np.zeros(n_rows, np.intp)
         self.walked_scenarios = np.zeros((n_rows, MIN_DRAWS), np.intp)
         self.walked = np.zeros((n_rows, MIN_DRAWS, n_outputs, block.n_players))
         self.pairs: _Pairs | None = None
@@ -39,8 +38,8 @@ class TableRun:
         self.needed = needed
 
     def round(self, limits: Ints, doubtful: Masks | None) -> Round:
-        has_walked = self.n_walked == MIN_DRAWS
-        if (counts := np.minimum(MIN_DRAWS - self.n_walked, limits)).any():
+        has_walked = self.guards.n_walks == MIN_DRAWS
+        if (counts := np.minimum(MIN_DRAWS - self.guards.n_walks, limits)).any():
             yield from self._walk(counts, limits)
         if (limits * has_walked).any():
             self.pairs = self.pairs or _Pairs(self.guards, self.walked_scenarios, self.walked)
@@ -60,20 +59,19 @@ class TableRun:
         return self.pairs.layouts.dealer.portion_pairs[row] * self.pairs.sweeps.done[row], self.guards.largest_jump[row]
 
     def _walk(self, counts: Ints, limits: Ints) -> Round:
-        draws = draw_by_weight(self.block, self.n_walked, counts)
+        draws = draw_by_weight(self.block, self.guards.n_walks, counts)
         walks = Walks(self.block, draws, np.ones_like(draws.active), 2, limits)
         if len((draws := walks.draws).rows):
             contributions = yield from walks.contributions(None)
             self.guards.note_walks(draws, contributions)
             self.walked[draws.rows, draws.numbers] = contributions
             self.walked_scenarios[draws.rows, draws.numbers] = draws.scenarios
-            np.add.at(self.n_walked, draws.rows, 1)
             np.add.at(self.spent, draws.rows, walks.needed.sum(axis=(1, 2)))
 
     def _mean(self, row: int) -> RowMean:
         if self.pairs and (mean := self.pairs.mean(row)):
             return mean
-        walked = self.walked[row, : self.n_walked[row]]
+        walked = self.walked[row, : self.guards.n_walks[row]]
         return Moments(*walked.shape[1:]).add(np.ones(walked.shape[::2]), walked).mean()
 
 
